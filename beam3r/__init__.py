@@ -1,0 +1,1 @@
+"""BEAM3R: a neural radiotherapy dose engine. Research software, not a medical device."""

@@ -1,0 +1,1 @@
+"""The DoseRAD2026 Grand Challenge interface."""

@@ -1,0 +1,1 @@
+"""Scoring dose against a reference."""

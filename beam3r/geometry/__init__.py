@@ -1,0 +1,1 @@
+"""Grids, beam frames and lattices. World coordinates are LPS millimetres; see docs/conventions.md."""

@@ -1,0 +1,1 @@
+"""Each operation in plain PyTorch, with its fast twins beside it."""

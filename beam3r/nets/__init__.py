@@ -1,0 +1,1 @@
+"""The Mamba-3 block, the dose network and weight bundles."""

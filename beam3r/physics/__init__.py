@@ -1,0 +1,1 @@
+"""Tissue properties and the analytic dose of each particle."""

@@ -1,0 +1,57 @@
+"""The unit of dose: one photon control point or one proton beamlet."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from beam3r.geometry.grid import Vector
+
+Particle = Literal["photon", "proton"]
+
+
+@dataclass(frozen=True)
+class ControlPoint:
+    """A static MLC aperture. Leaf tips are signed positions in the isocentre plane; pair 0 is at the lowest z."""
+
+    particle: ClassVar[Particle] = "photon"
+
+    gantry_deg: float
+    isocenter_mm: Vector
+    sad_mm: float
+    left_mm: tuple[float, ...]
+    right_mm: tuple[float, ...]
+
+    @property
+    def direction_xy(self) -> tuple[float, float]:
+        angle = math.radians(self.gantry_deg % 360)
+        return -math.sin(angle), math.cos(angle)
+
+
+@dataclass(frozen=True)
+class Beamlet:
+    """A parallel Gaussian proton pencil. Without `sigma_spot_mm` the width is the beam model's for that energy."""
+
+    particle: ClassVar[Particle] = "proton"
+
+    source_mm: Vector
+    target_mm: Vector
+    energy_mev: float
+    sigma_spot_mm: float | None = None
+
+    @property
+    def direction_xy(self) -> tuple[float, float]:
+        x, y = self.target_mm[0] - self.source_mm[0], self.target_mm[1] - self.source_mm[1]
+        length = math.hypot(x, y)
+        return x / length, y / length
+
+
+Beam = ControlPoint | Beamlet
+
+
+@dataclass(frozen=True)
+class PlannedBeam:
+    """A beam of a plan file. `name` is its dose file's stem in the data set, such as Dose_B0_CP012."""
+
+    name: str
+    beam: Beam
+    weight: float = 1.0

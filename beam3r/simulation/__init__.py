@@ -1,0 +1,1 @@
+"""Monte Carlo labels from Geant4."""

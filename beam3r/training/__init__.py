@@ -1,0 +1,1 @@
+"""Fitting a dose model to Monte Carlo labels."""
