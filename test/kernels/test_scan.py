@@ -1,0 +1,88 @@
+import math
+
+import pytest
+import torch
+from torch.nn.functional import silu
+
+from beam3r.kernels import scan as scan_module
+from beam3r.kernels.scan import ScanInputs, scan, scan_chunked, scan_mamba_ssm
+
+
+def random_inputs(length, heads=3, headdim=5, state=10, rate=1.0, dtype=torch.float64, device="cpu"):
+    torch.manual_seed(length)
+    step = 0.01 + 0.5 * torch.rand(heads, 2, length)
+    tensors = ScanInputs(
+        value=torch.randn(2, length, heads, headdim),
+        gate=torch.randn(2, length, heads, headdim),
+        key_query=torch.randn(2, state, 2, length),
+        key_query_bias=torch.randn(2, heads, state),
+        step=step,
+        log_decay=-rate * torch.rand(heads, 2, length) * step,
+        trapezoid_logit=torch.randn(heads, 2, length),
+        turn=torch.randn(state // 4, 2, length),
+        skip=torch.randn(heads),
+    )
+    return ScanInputs(*(tensor.to(device, dtype).requires_grad_() for tensor in tensors))
+
+
+def recurrence(inputs):
+    """The definition, one token at a time, with rotations as complex products."""
+    sequences, length, heads, headdim = inputs.value.shape
+    pairs = len(inputs.turn)
+    state = previous = inputs.value.new_zeros(sequences, heads, headdim, inputs.key_query.shape[1])
+    angle, outputs = 0, []
+    for t in range(length):
+        step, decay = inputs.step[..., t].T[..., None, None], inputs.log_decay[..., t].T[..., None, None].exp()
+        trapezoid = inputs.trapezoid_logit[..., t].T[..., None, None].sigmoid()
+        angle = angle + math.pi * inputs.turn[..., t].T[:, None].tanh() * step[..., 0]
+        both = inputs.key_query[..., t].mT[:, :, None] + inputs.key_query_bias[:, None]
+        turned = torch.complex(both[..., 0 : 2 * pairs : 2], both[..., 1 : 2 * pairs : 2]) * torch.exp(1j * angle)
+        key, query = torch.cat([torch.view_as_real(turned).flatten(-2), both[..., 2 * pairs :]], -1)
+        value = inputs.value[:, t]
+        current = value[..., None] * key[:, :, None]
+        state = decay * state + (1 - trapezoid) * step * decay * previous + trapezoid * step * current
+        previous = current
+        outputs.append(((state @ query[..., None])[..., 0] + inputs.skip[:, None] * value) * silu(inputs.gate[:, t]))
+    return torch.stack(outputs, 1)
+
+
+def assert_same_values_and_gradients(actual, expected, inputs, tolerance):
+    cotangent = torch.randn_like(expected)
+    results = [(y, *torch.autograd.grad(y, inputs, cotangent)) for y in (actual, expected)]
+    for name, got, wanted in zip(("output", *inputs._fields), *results, strict=True):
+        assert (got - wanted).norm() <= tolerance * wanted.norm() + 1e-12, name
+
+
+@pytest.mark.parametrize(("length", "chunk_size"), [(1, 16), (2, 1), (15, 16), (16, 16), (17, 16), (63, 8), (50, 7)])
+def test_chunks_give_the_recurrence(length, chunk_size):
+    inputs = random_inputs(length)
+    assert_same_values_and_gradients(scan(inputs, chunk_size), recurrence(inputs), inputs, 1e-11)
+
+
+def test_fast_decay_does_not_overflow_float32():
+    inputs = random_inputs(70, rate=100.0, dtype=torch.float32)
+    assert inputs.log_decay[..., :16].sum(-1).max() < -89  # exp(89) is infinite in float32
+    assert_same_values_and_gradients(scan(inputs, 16), recurrence(inputs), inputs, 1e-3)
+
+
+def test_mamba_ssm_gets_its_arguments_in_its_documented_layout(monkeypatch):
+    def documented_kernel(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, chunk_size):
+        assert Q.shape == K.shape == (2, 9, 1, 10)
+        assert ADT.shape == DT.shape == Trap.shape == (2, 3, 9)
+        assert Angles.shape == (2, 9, 3, 2)
+        key_query = torch.einsum("iblgn->inbl", torch.stack([K, Q]))
+        per_head = [torch.einsum("bhl->hbl", values) for values in (DT, ADT, Trap)]
+        turn = torch.einsum("blr->rbl", Angles[:, :, -1])
+        return recurrence(ScanInputs(V, Z, key_query, torch.stack([K_bias, Q_bias]), *per_head, turn, D))
+
+    monkeypatch.setattr(scan_module, "_mamba_ssm_kernel", lambda: documented_kernel)
+    inputs = random_inputs(9, dtype=torch.float32)
+    assert_same_values_and_gradients(scan_mamba_ssm(inputs, 16), scan_chunked(inputs, 4), inputs, 1e-5)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="mamba-ssm needs CUDA")
+@pytest.mark.parametrize("chunk_size", [16, 64])
+def test_mamba_ssm_agrees_to_bfloat16_precision(chunk_size):
+    pytest.importorskip("mamba_ssm")
+    inputs = random_inputs(131, headdim=64, state=128, dtype=torch.float32, device="cuda")
+    assert_same_values_and_gradients(scan_mamba_ssm(inputs, chunk_size), scan_chunked(inputs, chunk_size), inputs, 0.05)
