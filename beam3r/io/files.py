@@ -1,0 +1,81 @@
+"""What every reader and writer shares: errors that name their file, and outputs that appear only when complete."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from beam3r.errors import InputError
+
+
+@contextmanager
+def naming(*places: object) -> Iterator[None]:
+    """Put a file, and perhaps a place within it, in front of any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(": ".join(map(str, (*places, error)))) from error
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        raise InputError("expected a file, got a folder" if path.is_dir() else "no such file")
+
+
+class Staging:
+    """Files that are written under hidden names, and take their real names together once all are complete.
+
+    After a failure the hidden files and the folders made for them are gone, and older outputs are untouched.
+    """
+
+    def __init__(self) -> None:
+        self._hidden: dict[Path, Path] = {}
+        self._new_folders: list[Path] = []
+
+    def add(self, path: Path, suffix: str = "") -> Path:
+        """Reserve `path` and return where to write it. `suffix` is for writers that take the format from the name."""
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+        hidden = path.with_name(f".{secrets.token_hex(6)}.partial{suffix}")
+        try:
+            for folder in reversed([parent for parent in path.parents if not parent.exists()]):
+                folder.mkdir(exist_ok=True)
+                self._new_folders.append(folder)
+            hidden.touch(exist_ok=False)  # an unwritable place fails now, before any dose is computed
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        self._hidden[hidden] = path
+        return hidden
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            if error is None:
+                for hidden, path in self._hidden.items():
+                    hidden.replace(path)
+                self._hidden, self._new_folders = {}, []
+            elif isinstance(error, OSError) and error.filename and Path(error.filename) in self._hidden:
+                error.filename = str(self._hidden[Path(error.filename)])
+        finally:
+            for hidden in self._hidden:
+                hidden.unlink(missing_ok=True)
+            for folder in reversed(self._new_folders):
+                with suppress(OSError):  # something else has been put there since
+                    folder.rmdir()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in errors such as a full disk, which the system reports without one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = str(path)
+        raise
