@@ -79,3 +79,16 @@ def writing(path: Path) -> Iterator[None]:
         if error.errno is not None and error.filename is None:
             error.filename = str(path)
         raise
+
+
+def describe(error: BaseException) -> str:
+    """An error as one line for a user."""
+    if isinstance(error, InputError):
+        text = str(error)
+    elif isinstance(error, OSError):
+        text = ": ".join(str(part) for part in (error.filename, error.strerror) if part) or str(error)
+    elif isinstance(error, MemoryError):
+        text = f"out of memory: {error}".removesuffix(": ")
+    else:
+        text = f"{type(error).__name__}: {error}"
+    return " ".join(text.splitlines())

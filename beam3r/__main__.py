@@ -1,0 +1,3 @@
+from beam3r.cli import main
+
+main()

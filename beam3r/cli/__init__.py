@@ -1,0 +1,53 @@
+"""The command line: one module for each command. They import the heavy libraries only when run, so help is instant."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from beam3r.cli.dose import dose
+from beam3r.cli.run import run
+from beam3r.cli.serve import serve
+from beam3r.errors import InputError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command()(dose)
+app.command()(run)
+app.command()(serve)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"beam3r {version('beam3r')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Photon and proton dose on a CT. Research software, not a medical device."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    from beam3r.cli.console import log_to_stdout
+    from beam3r.io.files import describe
+
+    log_to_stdout()
+    # As an exception, SIGTERM unwinds like Ctrl-C does, and so removes unfinished files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(arguments, prog_name="beam3r")
+    except (InputError, OSError, MemoryError) as error:
+        sys.exit(f"error: {describe(error)}")

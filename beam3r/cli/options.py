@@ -1,0 +1,20 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Weights = Annotated[
+    Path | None,
+    typer.Option(
+        "--weights",
+        metavar="DIR",
+        help="Folder of photon.safetensors and proton.safetensors. [default: /opt/ml/model if it holds them, else the"
+        " shipped ones]",
+    ),
+]
+Device = Annotated[
+    str | None, typer.Option("--device", metavar="NAME", help="cpu, cuda or cuda:N. [default: a GPU if there is one]")
+]
+Summed = Annotated[bool, typer.Option("--sum/--no-sum", help="Also write each image's summed dose.")]
