@@ -1,0 +1,92 @@
+"""beam3r evaluate"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from beam3r.cli.console import progress
+from beam3r.cli.options import Device, Weights
+from beam3r.errors import InputError
+
+
+def evaluate(
+    reference: Annotated[
+        Path,
+        typer.Argument(metavar="REFERENCE", help="A case (NAME.json, image/ct.mha, dose/), or a folder of cases."),
+    ],
+    predicted: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="PREDICTED",
+            help="Folder of maps, with a subfolder for each of several cases. [default: computed]",
+        ),
+    ] = None,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Also write all scores here.")
+    ] = None,
+    per_map: Annotated[bool, typer.Option("--per-map", help="Print a row for each map.")] = False,
+    partial: Annotated[bool, typer.Option("--partial", help="Leave out beams that have no reference map.")] = False,
+    prescription: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GY", help="[default: the reference plan's target D95 / 0.95, or else its maximum in tissue]"
+        ),
+    ] = None,
+    gamma: Annotated[bool, typer.Option(help="Compute the plan's gamma pass rate; needs beam3r[evaluate].")] = True,
+    gamma_percent: Annotated[float, typer.Option(metavar="PERCENT", help="Dose criterion.")] = 1.0,
+    gamma_mm: Annotated[float, typer.Option(metavar="MM", help="Distance criterion.")] = 1.0,
+    gamma_local: Annotated[
+        bool, typer.Option("--gamma-local/--gamma-global", help="Relative to each voxel, or to the prescription.")
+    ] = True,
+    gamma_cutoff: Annotated[
+        float, typer.Option(metavar="PERCENT", help="Score reference voxels from this share of the prescription up.")
+    ] = 10.0,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Label map for the DVH score, or its path within each case.")
+    ] = None,
+    target: Annotated[int | None, typer.Option(metavar="N", help="The target's label; the others are organs.")] = None,
+    weights: Weights = None,
+    device: Device = None,
+) -> None:
+    """Score dose maps against a reference, with the DoseRAD2026 metrics.
+
+    \b
+    Examples:
+      beam3r evaluate cases --json scores.json
+      beam3r evaluate cases/1THB016 maps --gamma-global --gamma-percent 2 --gamma-mm 2
+      beam3r evaluate cases --labels image/labels.mha --target 1
+    """
+    if predicted is not None and (weights or device):
+        raise InputError(f"{predicted}: --weights and --device apply only when no predictions are given")
+
+    from rich.console import Console
+
+    from beam3r.evaluation import predictions, report
+    from beam3r.evaluation.cases import find_cases
+    from beam3r.evaluation.gamma import GammaCriteria
+    from beam3r.evaluation.scoring import PlanOptions, score_case
+    from beam3r.io.files import Staging, writing
+
+    cases = find_cases(reference, partial)
+    if labels is not None and len(cases) == 1 and labels.is_file():
+        labels = labels.absolute()
+    criteria = GammaCriteria(gamma_percent, gamma_mm, gamma_local, gamma_cutoff) if gamma else None
+    options = PlanOptions(prescription, criteria, labels, target)
+    options.check(cases)
+    if json_path is not None and any(json_path.resolve() == case.plan_path.resolve() for case in cases):
+        raise InputError(f"{json_path}: --json would overwrite a plan")
+
+    with Staging() as staging:
+        reserved = staging.add(json_path) if json_path else None
+        if predicted is None:
+            predict = predictions.from_engine(cases, weights, device)
+        else:
+            predict = predictions.from_folder(predicted, cases)
+        with progress(sum(len(case.beams) for case in cases)) as advance:
+            results = [score_case(case, predict, options, advance) for case in cases]
+        if reserved is not None:
+            with writing(reserved):
+                reserved.write_text(report.as_json(results, options))
+    for table in report.tables(results, options, per_map):
+        Console().print(table, "")

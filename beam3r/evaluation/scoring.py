@@ -1,0 +1,94 @@
+"""Score whole cases: each map, then the weighted plan."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from beam3r.errors import InputError
+from beam3r.evaluation.cases import Case, map_path, read_on_grid
+from beam3r.evaluation.gamma import GammaCriteria, require_pymedphys
+from beam3r.evaluation.map_metrics import Scores, score_map, tissue_mask
+from beam3r.evaluation.plan_metrics import Structures, default_prescription_gy, score_plan
+from beam3r.evaluation.predictions import Predictor
+from beam3r.geometry.grid import Grid
+from beam3r.io.files import naming
+from beam3r.io.images import read_ct
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """`labels` is a label map's path within each case, or an absolute one."""
+
+    prescription_gy: float | None = None
+    gamma: GammaCriteria | None = field(default_factory=GammaCriteria)
+    labels: Path | None = None
+    target_label: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.prescription_gy is not None and not 0 < self.prescription_gy < math.inf:
+            raise InputError(f"prescription: expected a positive dose in Gy, got {self.prescription_gy}")
+        if (self.labels is None) != (self.target_label is None):
+            raise InputError("labels: the DVH score needs both --labels and --target")
+
+    def check(self, cases: Iterable[Case]) -> None:
+        """Refuse now what would otherwise fail after maps have been scored."""
+        if self.gamma is not None:
+            require_pymedphys()
+        for case in cases:
+            if self.labels is not None and not (case.folder / self.labels).is_file():
+                raise InputError(f"{case.folder / self.labels}: no such file")
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    name: str
+    scores: Scores  # the means of the maps' scores, then the plan's
+    prescription_gy: float
+    organ_labels: list[int]
+    maps: dict[str, Scores]
+
+
+def score_case(
+    case: Case, predict: Predictor, options: PlanOptions, progress: Callable[[], object] = lambda: None
+) -> CaseResult:
+    """Holds one map at a time, and the two sums."""
+    ct = read_ct(case.ct_path)
+    grid, tissue = ct.grid, tissue_mask(ct.values_zyx)
+    structures = _structures(case, grid, options)
+    reference_sum, predicted_sum = np.zeros((2, *grid.shape_zyx))
+    maps = {}
+    for planned, predicted in zip(case.beams, predict(case, ct), strict=True):
+        reference = read_on_grid(map_path(case.folder / "dose", planned), grid)
+        noise = read_on_grid(map_path(case.folder / "noise", planned), grid) if case.has_noise else None
+        maps[planned.name] = score_map(reference, predicted, grid, planned.beam, tissue, noise, case.share_of_histories)
+        for total, dose in (reference_sum, reference), (predicted_sum, predicted):
+            for total_slice, dose_slice in zip(total, dose, strict=True):
+                if dose_slice.any():
+                    total_slice += np.float64(planned.weight) * dose_slice
+        progress()
+
+    prescription_gy = options.prescription_gy or default_prescription_gy(reference_sum, tissue, structures)
+    plan = score_plan(reference_sum, predicted_sum, grid, prescription_gy, options.gamma, structures)
+    organs = list(structures.organs) if structures else []
+    return CaseResult(case.name, mean_scores(maps.values()) | plan, prescription_gy, organs, maps)
+
+
+def mean_scores(rows: Iterable[Scores]) -> Scores:
+    """Each score's mean over the rows in which it is defined."""
+    columns: dict[str, list[float]] = {}
+    for row in rows:
+        for key, value in row.items():
+            columns.setdefault(key, []).extend([] if math.isnan(value) else [value])
+    return {key: sum(values) / len(values) if values else math.nan for key, values in columns.items()}
+
+
+def _structures(case: Case, grid: Grid, options: PlanOptions) -> Structures | None:
+    if options.labels is None or options.target_label is None:
+        return None
+    path = case.folder / options.labels
+    labels = read_on_grid(path, grid)
+    with naming(path):
+        return Structures.from_labels(labels, options.target_label)
