@@ -46,6 +46,7 @@ class Staging:
                 folder.mkdir(exist_ok=True)
                 self._new_folders.append(folder)
             hidden.touch(exist_ok=False)  # an unwritable place fails now, before any dose is computed
+            hidden.unlink()  # ext4 flushes a file on closing if opening it truncated one
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from error
         self._hidden[hidden] = path

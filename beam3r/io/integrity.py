@@ -56,5 +56,5 @@ def _gzip_errors() -> Iterator[None]:
         yield
     except EOFError as error:
         raise InputError("voxels: the file is truncated; its compressed data ends early") from error
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
         raise InputError(f"voxels: the compressed data is corrupt ({error})") from error

@@ -1,5 +1,6 @@
 """The MetaImage container. ITK returns wrong voxels from a cut or damaged one, so its body is decoded here."""
 
+import re
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,6 +24,12 @@ ELEMENT_TYPES = {
     "MET_LONG": "i4",
     "MET_ULONG": "u4",
 }
+# Each holds NDims to this power of numbers.
+GEOMETRY_FIELDS = {
+    **dict.fromkeys(["DimSize", "ElementSpacing", "ElementSize", "Offset", "Origin", "Position"], 1),
+    **dict.fromkeys(["TransformMatrix", "Rotation", "Orientation"], 2),
+}
+NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 MAX_HEADER_BYTES = 1 << 20
 CHUNK_BYTES = 1 << 22
 
@@ -32,7 +39,7 @@ def format_header(grid: Grid, dtype: np.dtype, compressed_bytes: int, frames: in
     extra = 0 if frames is None else 1
     matrix = np.eye(3 + extra)
     matrix[:3, :3] = grid.axes.T
-    fields = {
+    fields: dict[str, list] = {
         "ObjectType": ["Image"],
         "NDims": [3 + extra],
         "BinaryData": [True],
@@ -70,7 +77,19 @@ def read_header(path: Path) -> tuple[dict[str, str], int]:
                 raise InputError(f"{key}: missing from the header; the file is truncated or is not a MetaImage")
         if fields["ElementType"] not in ELEMENT_TYPES:
             raise InputError(f"ElementType: expected a scalar type such as MET_SHORT, got {fields['ElementType']}")
+        _check_geometry(fields)
         return fields, file.tell()
+
+
+def _check_geometry(fields: dict[str, str]) -> None:
+    """ITK reads a missing or misspelt number as zero, and so would move the image."""
+    if not fields["NDims"].isdecimal():
+        raise InputError(f"NDims: expected a whole number, got {fields['NDims']:.40}")
+    for key, power in GEOMETRY_FIELDS.items():
+        if key in fields:
+            words, count = fields[key].split(), int(fields["NDims"]) ** power
+            if len(words) != count or not all(map(NUMBER.fullmatch, words)):
+                raise InputError(f"{key}: expected {count} numbers, got {fields[key]:.80}")
 
 
 def read_voxels(path: Path, count: int) -> np.ndarray:
@@ -118,7 +137,7 @@ def _inflate_into(file: BinaryIO, target: np.ndarray) -> int:
                 raise InputError("voxels: the file is corrupt; it holds more than DimSize and ElementType describe")
             target[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
             filled += len(piece)
-    except isal_zlib.error as error:
+    except isal_zlib.error as error:  # type: ignore[misc]
         raise InputError(f"voxels: the compressed data is corrupt ({error})") from error
     if filled == len(target) and not stream.eof:
         raise InputError("voxels: the file is truncated; its checksum is missing")

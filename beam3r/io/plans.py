@@ -43,8 +43,6 @@ def read_plan_by_location(path: Path) -> dict[str, PlannedBeam]:
                 if first_use.setdefault(name, location) != location:
                     raise InputError(f"{location}: has the same indices as {first_use[name]}; both would be {name}")
                 planned[location] = PlannedBeam(name, found.beam, found.entry.weight)
-        if not planned:
-            raise InputError("beams: the plan has no control points or beamlets")
         schema.check_map_count(len(planned))
     return planned
 

@@ -124,6 +124,8 @@ def numbered(index: int | None, position: int) -> int:
 
 
 def check_map_count(count: int) -> None:
+    if count == 0:
+        raise InputError("beams: there are no control points or beamlets")
     if count > MAX_MAPS:
         raise InputError(f"beams: {count:,} control points or beamlets are more than the limit of {MAX_MAPS:,}")
 

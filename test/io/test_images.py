@@ -1,0 +1,209 @@
+import gzip
+import resource
+import zlib
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+from beam3r.errors import InputError
+from beam3r.geometry.grid import Grid, Image
+from beam3r.io.images import read_ct, read_image, write_image
+
+OBLIQUE = sitk.Euler3DTransform((0, 0, 0), 0.1, -0.2, 0.3).GetMatrix()
+GRID = Grid((12, 30, 31), (0.75, 1.25, 3.0), (-20.5, 7.0, 100.25), OBLIQUE)
+STORAGE = [(".mha", True), (".mha", False), (".nii", False), (".nii.gz", True), (".nrrd", True), (".nrrd", False)]
+
+
+def scan_hu():
+    """A noisy block of water in air."""
+    hu = np.full(GRID.shape_zyx, -1000.0)
+    hu[:, 6:24, 6:24] = 0
+    return np.maximum(hu + np.random.default_rng(0).normal(0, 20, hu.shape), -1024).round()
+
+
+def save(path, values, compressed=True):
+    image = sitk.GetImageFromArray(values)
+    image.SetSpacing(GRID.spacing_xyz_mm)
+    image.SetOrigin(GRID.origin_xyz_mm)
+    image.SetDirection(GRID.direction)
+    sitk.WriteImage(image, path, compressed)
+    return path
+
+
+def by_hand(path, body, **fields):
+    fields = {"ObjectType": "Image", "NDims": 3, "DimSize": "4 3 2", "ElementType": "MET_SHORT", **fields}
+    lines = [f"{key} = {value}\r\n" for key, value in {**fields, "ElementDataFile": "LOCAL"}.items()]
+    path.write_bytes("".join(lines).encode() + body)
+    return path
+
+
+def refusal(path, capfd, reader=read_image):
+    with pytest.raises(InputError) as caught:
+        reader(path)
+    message = str(caught.value)
+    assert message.startswith(f"{path}: ")
+    assert "\n" not in message
+    assert capfd.readouterr() == ("", "")
+    return message.removeprefix(f"{path}: ")
+
+
+@pytest.mark.parametrize(("suffix", "compressed"), [*STORAGE, (".mhd", True), (".mhd", False)])
+@pytest.mark.parametrize("dtype", ["u1", "i2", "u2", "i4", "i8", "f4", "f8"])
+def test_reads_what_simpleitk_wrote(tmp_path, suffix, compressed, dtype):
+    values = np.abs(scan_hu() / 8).astype(dtype)
+    image = read_image(save(tmp_path / f"côté gauche{suffix}", values, compressed))
+    assert image.values_zyx.dtype == dtype
+    assert np.array_equal(image.values_zyx, values)
+    np.testing.assert_allclose(image.grid.to_mm((30, 29, 11)), GRID.to_mm((30, 29, 11)), atol=1e-4)  # NIfTI is float32
+
+
+@pytest.mark.parametrize("suffix", [".mha", ".nii", ".nii.gz", ".nrrd"])
+@pytest.mark.parametrize("dtype", ["i2", "f4", "?"])
+def test_simpleitk_reads_what_was_written(tmp_path, suffix, dtype):
+    values = scan_hu().astype(dtype)[:, ::-1]
+    write_image(path := tmp_path / f"new folder/dosé{suffix}", Image(GRID, values))
+    image = sitk.ReadImage(path)
+    assert np.array_equal(sitk.GetArrayFromImage(image), values)
+    np.testing.assert_allclose(image.TransformIndexToPhysicalPoint((30, 29, 11)), GRID.to_mm((30, 29, 11)), atol=1e-4)
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("suffix", [".mha", ".nii", ".nii.gz", ".nrrd"])
+def test_a_write_that_runs_out_of_room_keeps_the_old_file(tmp_path, suffix):
+    (path := tmp_path / f"dose{suffix}").write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=path.name):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            write_image(path, Image(GRID, scan_hu()))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_text() == "old"
+
+
+def test_an_unknown_output_format_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"dose\.png: unknown image format"):
+        write_image(tmp_path / "dose.png", Image(GRID, scan_hu()))
+
+
+@pytest.mark.parametrize(
+    ("fields", "encode"),
+    [
+        ({"BinaryDataByteOrderMSB": True}, lambda values: values.astype(">i2").tobytes()),
+        ({"ElementByteOrderMSB": True}, lambda values: values.astype(">i2").tobytes()),
+        ({"CompressedData": True}, lambda values: zlib.compress(values)),  # ITK misreads it without a size
+        ({"CompressedData": True}, lambda values: gzip.compress(values.tobytes())),
+        ({"HeaderSize": -1}, lambda values: b"skipped" + values.tobytes()),
+    ],
+)
+def test_other_writers_metaimages(tmp_path, fields, encode):
+    values = np.arange(-12, 12, dtype="<i2").reshape(2, 3, 4)
+    image = read_image(by_hand(tmp_path / "CT.MHA", encode(values), **fields))
+    assert np.array_equal(image.values_zyx, values)
+    assert image.values_zyx.dtype.isnative
+
+
+def test_a_negative_spacing_is_a_flip(tmp_path):
+    path = by_hand(tmp_path / "ct.mha", bytes(48), ElementSpacing="1 2 -3", Offset="10 20 30")
+    assert read_image(path).grid.to_mm((1, 1, 1)).tolist() == [11, 22, 27]
+
+
+@pytest.mark.parametrize(("suffix", "compressed"), STORAGE)
+@pytest.mark.parametrize("kept", [0, 100, 2000, -1])
+def test_a_truncated_file_is_refused(tmp_path, capfd, suffix, compressed, kept):
+    path = save(tmp_path / f"ct{suffix}", scan_hu().astype("i2"), compressed)
+    path.write_bytes(path.read_bytes()[:kept])
+    assert "truncated" in refusal(path, capfd)
+
+
+@pytest.mark.parametrize("suffix", [".mha", ".nii.gz", ".nrrd"])
+@pytest.mark.parametrize("position", [3000, -300, -3])
+def test_a_flipped_bit_in_compressed_data_is_refused(tmp_path, capfd, suffix, position):
+    path = save(tmp_path / f"ct{suffix}", scan_hu().astype("i2"))
+    data = bytearray(path.read_bytes())
+    data[position] ^= 4
+    path.write_bytes(data)
+    assert "corrupt" in refusal(path, capfd)
+
+
+@pytest.mark.parametrize(("suffix", "compressed"), STORAGE)
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_voxel_that_is_not_finite_is_refused(tmp_path, capfd, suffix, compressed, value):
+    values = scan_hu().astype("f4")
+    values[5, 6, 7] = value
+    assert "NaN or infinite" in refusal(save(tmp_path / f"ct{suffix}", values, compressed), capfd)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"NDims": 2, "DimSize": "6 4"}, "expected a 3D image, got 2D"),
+        ({"NDims": 4, "DimSize": "2 2 3 2"}, "expected a 3D image, got 4D"),
+        ({"DimSize": "2 3 2", "ElementNumberOfChannels": 2}, "one value a voxel"),
+        ({"DimSize": "9000 9000 9000"}, "limit of 268,435,456 voxels"),
+        ({"DimSize": "4 3 1"}, "more data"),
+        ({"DimSize": "4 3 0"}, "size: expected three positive"),
+        ({"DimSize": "4 3"}, "DimSize"),
+        ({"NDims": "three"}, "NDims"),
+        ({"ElementSpacing": "1 0 1"}, "spacing"),
+        ({"ElementSpacing": "1,5 1,5 3"}, "ElementSpacing"),
+        ({"Offset": "0 nan 0"}, "Offset"),
+        ({"TransformMatrix": "1 0 0 0.5 1 0 0 0 1"}, "direction"),
+        ({"ElementType": "MET_STRING"}, "ElementType"),
+        ({"BinaryData": False}, "text"),
+    ],
+)
+def test_an_unusable_header_is_refused(tmp_path, capfd, fields, cause):
+    assert cause in refusal(by_hand(tmp_path / "ct.mha", bytes(48), **fields), capfd)
+
+
+def test_missing_and_foreign_files_are_refused(tmp_path, capfd):
+    assert refusal(tmp_path / "ct.mha", capfd) == "no such file"
+    assert "folder" in refusal(tmp_path, capfd)
+    (tmp_path / "ct.dcm").touch()
+    assert "unknown image format" in refusal(tmp_path / "ct.dcm", capfd)
+    save(tmp_path / "ct.mhd", scan_hu(), compressed=False)
+    (tmp_path / "ct.raw").unlink()
+    assert "ct.raw" in refusal(tmp_path / "ct.mhd", capfd)
+
+
+def with_block(values, value, rows):
+    values = values.copy()
+    values[:, :rows] = value
+    return values
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        scan_hu(),
+        *(with_block(scan_hu(), padding, 6) for padding in (-2000, -3024, -32768)),
+        with_block(scan_hu(), 30000, 2),
+        np.zeros(GRID.shape_zyx),
+        np.full(GRID.shape_zyx, -1000),
+        np.full(GRID.shape_zyx, -3024),
+        with_block(np.zeros(GRID.shape_zyx), 1000, 3),
+        with_block(np.full(GRID.shape_zyx, -1000), 1000, 20),
+    ],
+)
+def test_hounsfield_units_pass_unchanged(tmp_path, values):
+    assert np.array_equal(read_ct(save(tmp_path / "ct.mha", values.astype("i2"))).values_zyx, values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        (scan_hu() + 1024).astype("u2"),
+        scan_hu().astype("i2").astype("u2"),
+        with_block(scan_hu() + 1024, -2000, 6),
+        with_block(scan_hu() + 1024, -1024, 6),
+        (scan_hu() > -500) * 1000.0,
+        np.abs(scan_hu() + 1000) / 3,
+        (scan_hu() - scan_hu().mean()) / scan_hu().std(),
+    ],
+    ids=["offset", "wrapped", "offset-padded", "offset-masked", "offset-phantom", "mr", "standardised"],
+)
+def test_other_units_are_refused_as_ct(tmp_path, capfd, values):
+    assert "not Hounsfield units" in refusal(save(tmp_path / "ct.mha", values), capfd, read_ct)

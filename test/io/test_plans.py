@@ -1,0 +1,110 @@
+import json
+
+import numpy as np
+import pytest
+
+from beam3r.errors import InputError
+from beam3r.io import schema
+from beam3r.io.plans import read_plan, write_plan
+from beam3r.plan.beams import Beamlet, ControlPoint, PlannedBeam
+
+PHOTON = """{"beams": [{"beam_idx": 2, "SAD": 1000, "iso_center": [1, 2, 3.5], "num_mlc_leaf_pairs": 2,
+  "control_points": [
+    {"cp_idx": 7, "gantry_angle": 270, "mlc_left_int_mm": [-5, -2.5], "mlc_right_int_mm": [5, 0], "weight": 0.25},
+    {"cp_idx": 8, "gantry_angle": -2, "mlc_left_int_mm": [0, 0], "mlc_right_int_mm": [0, 0]}]}]}"""
+PROTON = """{"iso_center": [0, 0, 0], "beams": [{"gantry_angle": 90, "rays": [
+    {"ray_idx": 11, "ray_source": [1000, 0, 5], "ray_target": [0, 0, 5],
+     "beamlets": [{"energy": 100.5}, {"energy": 120, "sigma_spot_mm": 4.5, "weight": 3}]}]}]}"""
+CONTROL_POINTS = [
+    PlannedBeam("Dose_B2_CP007", ControlPoint(270, (1, 2, 3.5), 1000, (-5, -2.5), (5, 0)), 0.25),
+    PlannedBeam("Dose_B2_CP008", ControlPoint(-2, (1, 2, 3.5), 1000, (0, 0), (0, 0)), 1),
+]
+BEAMLETS = [
+    PlannedBeam("Dose_B0_R11_L0", Beamlet((1000, 0, 5), (0, 0, 5), 100.5), 1),
+    PlannedBeam("Dose_B0_R11_L1", Beamlet((1000, 0, 5), (0, 0, 5), 120, 4.5), 3),
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "plan.json").write_text(text, encoding)
+        return read_plan(tmp_path / "plan.json")
+
+    return read
+
+
+def test_both_particles_are_read_and_named_as_in_the_data_set(read):
+    assert read(PHOTON) == CONTROL_POINTS
+    assert read(PROTON) == BEAMLETS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
+    text = PHOTON.replace("\n", "\r\n").replace('"SAD"', '"note": "côté", "couch_angle": 0, "SAD"')
+    assert read(text, encoding) == CONTROL_POINTS
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new", "message"),
+    [
+        (PHOTON, '"SAD": 1000,', "", "beams[0].SAD: missing"),
+        (PHOTON, "[1, 2, 3.5]", "[1, 2]", "beams[0].iso_center: List should have at least 3"),
+        (PHOTON, "3.5", "1e300", "beams[0].iso_center[2]: expected less than"),
+        (PHOTON, "270", "NaN", "beams[0].control_points[0].gantry_angle: expected a finite number, got NaN"),
+        (PHOTON, "270", "true", "gantry_angle: expected a valid number, got true"),
+        (PHOTON, "270", '"2,70"', 'gantry_angle: expected a valid number, got "2,70"'),
+        (PHOTON, "[5, 0]", "[5]", "control_points[0].mlc_right_int_mm has 1 leaves, but num_mlc_leaf_pairs is 2"),
+        (PHOTON, "0.25", "-1", "control_points[0].weight: expected greater than or equal to 0, got -1"),
+        (PHOTON, '"cp_idx": 8', '"cp_idx": 7', "control_points[1]: has the same indices as beams[0].control_points[0]"),
+        (PHOTON, '"weight"', '"Weight"', "control_points[0]: 'Weight' would be ignored"),
+        (PHOTON, '"SAD"', '"weight": 2, "SAD"', "beams[0]: 'weight' would be ignored"),
+        (PHOTON, '"SAD"', '"collimator_angle": 30, "SAD"', "collimator_angle: only 0 degrees is modelled"),
+        (PHOTON, '"SAD"', '"SAD": 900, "SAD"', "'SAD' has two values"),
+        (PHOTON, '{"beams": [', '{"beams": [{"rays": []}, ', "mixes"),
+        (PHOTON, '{"beams": [', '{"beams": [3, ', "beams[0]: expected an object, got 3"),
+        (PHOTON, "]}]}", "", "not valid JSON"),
+        (PROTON, "100.5", "0", "beams[0].rays[0].beamlets[0].energy: expected greater than 0"),
+        (PROTON, "100.5", "null", "energy: expected a valid number, got null"),
+        (PROTON, '"ray_target"', '"target"', "beams[0].rays[0].ray_target: missing"),
+        ("", "", "[]", "beams: expected a JSON object"),
+        ("", "", '{"beams": []}', "no beam has"),
+        ("", "", '{"beams": [{"rays": []}]}', "no control points or beamlets"),
+        ("", "", "[" * 100_000, "not valid JSON"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_plan_is_refused_in_one_line_that_names_the_field(read, text, old, new, message):
+    with pytest.raises(InputError, match=r"^\S*plan\.json: .*$") as caught:
+        read(text.replace(old, new))
+    assert message in str(caught.value)
+
+
+def test_too_many_maps_are_refused(read, monkeypatch):
+    monkeypatch.setattr(schema, "MAX_MAPS", 1)
+    with pytest.raises(InputError, match="2 control points or beamlets are more than the limit of 1"):
+        read(PROTON)
+
+
+def test_an_oversized_file_is_refused_unread(tmp_path):
+    with (tmp_path / "plan.json").open("wb") as file:
+        file.truncate(2**26 + 1)
+    with pytest.raises(InputError, match="the limit for JSON is 64 MiB"):
+        read_plan(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize(("planned", "name"), [(CONTROL_POINTS, "Dose_B{}_CP000"), (BEAMLETS, "Dose_B{}_R0_L0")])
+def test_a_written_plan_reads_back(tmp_path, planned, name):
+    write_plan(tmp_path / "plan.json", [each.beam for each in planned])
+    expected = [PlannedBeam(name.format(i), each.beam) for i, each in enumerate(planned)]
+    assert read_plan(tmp_path / "plan.json") == expected
+
+
+def test_a_written_beamlet_has_its_gantry_angle_and_may_hold_numpy_numbers(tmp_path):
+    write_plan(tmp_path / "plan.json", [Beamlet(tuple(np.float32([-1000, 0, 0])), (0, 0, 0), np.float32(90))])
+    assert json.loads((tmp_path / "plan.json").read_text())["beams"][0]["gantry_angle"] == 270
+
+
+def test_a_plan_of_both_particles_is_not_written(tmp_path):
+    with pytest.raises(InputError, match="one particle"):
+        write_plan(tmp_path / "plan.json", [CONTROL_POINTS[0].beam, BEAMLETS[0].beam])
