@@ -1,0 +1,101 @@
+"""One job: every map of every image, streamed into the ten stacks."""
+
+import logging
+import resource
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from beam3r.challenge import sockets
+from beam3r.challenge.metadata import ImageJob, Job
+from beam3r.geometry.grid import Grid, Image, Patch
+from beam3r.io.doses import StackWriter, stopping, write_patch
+from beam3r.io.files import Staging, naming
+from beam3r.io.images import read_ct
+from beam3r.io.runs import Runs
+from beam3r.plan.beams import Beam, Particle
+
+PLACEHOLDER_GRID = Grid((1, 1, 1), (1.0, 1.0, 1.0))
+
+log = logging.getLogger(__name__)
+
+
+class Engine(Protocol):
+    """What jobs need of a dose engine."""
+
+    @property
+    def particle(self) -> Particle: ...
+
+    def warm_up(self) -> None: ...
+
+    def check(self, beam: Beam, /) -> None: ...
+
+    def prepare(self, image: Image, /) -> Any: ...
+
+    def maps(self, patient: Any, beams: Sequence[Beam], cutoffs_gy: Sequence[float], /) -> Iterator[Patch]: ...
+
+
+def run_job(
+    job: Job, engine: Engine, output_dir: Path, *, summed: bool = True, progress: Callable[[], None] = lambda: None
+) -> None:
+    """Write all ten stacks and each image's sum, or after a failure nothing at all."""
+    started = time.perf_counter()
+    requests = [request for image in job.images for request in image.maps]
+    for request in requests:
+        with naming(job.metadata_path, request.location):
+            engine.check(request.beam)
+
+    slots = range(sockets.SOCKET_COUNT)
+    with Staging() as staging, closing(_read_ahead([image.path for image in job.images])) as cts:
+        stacks = [staging.add(sockets.stack_path(output_dir, slot)) for slot in slots]
+        sums = {image.index: staging.add(sockets.sum_path(output_dir, image.index)) for image in job.images if summed}
+        for slot in set(slots) - {request.slot for request in requests}:
+            write_patch(stacks[slot], PLACEHOLDER_GRID, Patch.empty(), frames=1)  # the platform needs all ten
+        for image in job.images:
+            _run_image(image, next(cts), engine, stacks, sums.get(image.index), progress)
+    for index in set(slots) - sums.keys():
+        sockets.sum_path(output_dir, index).unlink(missing_ok=True)  # an earlier job's would pass for this one's
+
+    seconds = time.perf_counter() - started
+    log.info(
+        "%s-ct: %d maps on %d image(s) in %.2f s, %.1f ms a map; peak memory %d MiB",
+        *(job.particle, len(requests), len(job.images), seconds, 1000 * seconds / len(requests)),
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+    )
+
+
+def _run_image(
+    image: ImageJob, ct: Image, engine: Engine, stacks: list[Path], sum_path: Path | None, progress: Callable[[], None]
+) -> None:
+    with naming(image.path):
+        patient = engine.prepare(ct)
+    grid = ct.grid
+    total_zyx = np.zeros(grid.shape_zyx, np.float32)  # takes memory only where it is written to
+    patches = engine.maps(patient, [each.beam for each in image.maps], [each.cutoff_gy for each in image.maps])
+    with stopping(patches), ExitStack() as files:
+        frames = Counter(request.slot for request in image.maps)
+        writers = {slot: files.enter_context(StackWriter(stacks[slot], grid, n)) for slot, n in frames.items()}
+        for request, patch in zip(image.maps, patches, strict=True):
+            runs = Runs.of(patch, grid)
+            writers[request.slot].append(runs)
+            if sum_path:
+                runs.add_to(total_zyx)
+            progress()
+    if sum_path:
+        write_patch(sum_path, grid, Patch((0, 0, 0), total_zyx))
+
+
+def _read_ahead(paths: list[Path]) -> Generator[Image, None, None]:
+    """Read each CT while the one before it is in use."""
+    with ThreadPoolExecutor(1) as reader:
+        reading = reader.submit(read_ct, paths[0])
+        for path in paths[1:]:
+            current, reading = reading, reader.submit(read_ct, path)
+            yield current.result()
+        yield reading.result()
