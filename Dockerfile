@@ -1,0 +1,50 @@
+# Any Debian 12 root will do, such as one made by debootstrap.
+ARG BASE=docker.io/library/debian:bookworm-slim
+FROM ${BASE}
+
+# Triton compiles a small C launcher at run time, so it needs gcc and Python's headers.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates gcc libc6-dev python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --user-group user \
+    && install --directory --owner user --group user /input /output \
+    && mkdir -p /opt/ml/model \
+    && python3 -m venv /opt/venv
+
+ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin
+WORKDIR /opt/app
+
+COPY requirements.txt .
+RUN pip install --no-cache-dir --requirement requirements.txt
+
+# MAMBA=1 adds mamba-ssm. Its Mamba-3 kernels are Triton, so its Mamba-1 extension, which needs nvcc, is not built.
+# The package imports that extension regardless, so an empty module takes its place.
+ARG MAMBA=0
+RUN if [ "$MAMBA" = 1 ]; then \
+        pip install --no-cache-dir ninja packaging setuptools wheel \
+        && MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE pip install --no-cache-dir --no-build-isolation \
+            --constraint requirements.txt mamba-ssm==2.3.2.post1 \
+        && touch "$(python -c 'import site; print(site.getsitepackages()[0])')/selective_scan_cuda.py"; \
+    fi
+
+COPY . .
+RUN pip install --no-cache-dir --no-deps --editable . \
+    && python -m compileall -q beam3r \
+    && chmod -R a+rX /opt/app
+
+# Only /tmp and /output are sure to be writable on the platform, which also lets nobody set variables at submission.
+ENV XDG_CACHE_HOME=/tmp/cache \
+    TRITON_CACHE_DIR=/tmp/cache/triton \
+    TORCHINDUCTOR_CACHE_DIR=/tmp/cache/inductor \
+    PYTORCH_KERNEL_CACHE_PATH=/tmp/cache/torch \
+    CUDA_CACHE_PATH=/tmp/cache/cuda \
+    NUMBA_CACHE_DIR=/tmp/cache/numba \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PYTHONUNBUFFERED=1 \
+    BEAM3R_HOST=0.0.0.0
+
+LABEL org.grand-challenge.api-method="invoke"
+USER user
+EXPOSE 4743
+ENTRYPOINT ["/opt/venv/bin/python", "/opt/app/inference.py"]
