@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from beam3r.cli.dose import dose
+from beam3r.cli.evaluate import evaluate
 from beam3r.cli.run import run
 from beam3r.cli.serve import serve
+from beam3r.cli.simulate import simulate
 from beam3r.errors import InputError
 
 app = typer.Typer(
@@ -21,6 +23,8 @@ app = typer.Typer(
 app.command()(dose)
 app.command()(run)
 app.command()(serve)
+app.command()(evaluate)
+app.command()(simulate)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -18,3 +19,8 @@ Device = Annotated[
     str | None, typer.Option("--device", metavar="NAME", help="cpu, cuda or cuda:N. [default: a GPU if there is one]")
 ]
 Summed = Annotated[bool, typer.Option("--sum/--no-sum", help="Also write each image's summed dose.")]
+
+
+class ParticleName(StrEnum):
+    PHOTON = "photon"
+    PROTON = "proton"

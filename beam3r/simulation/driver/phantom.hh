@@ -1,0 +1,87 @@
+// The voxel grid, its tissues and the energy scored in it. The grid is centred on the origin, in vacuum.
+#pragma once
+#include <G4Material.hh>
+#include <G4NistManager.hh>
+#include <G4PhysicalConstants.hh>
+#include <G4SystemOfUnits.hh>
+#include <G4ThreeVector.hh>
+#include <fstream>
+
+struct Tissue {
+  int composition;
+  double density;  // g/cm3
+};
+
+struct Phantom {
+  int count[3];
+  double spacing[3], perMm[3];
+  std::vector<G4Material*> compositions;
+  std::vector<Tissue> tissues;
+  std::vector<uint16_t> tissueAt;
+  std::vector<double> deposit;
+
+  explicit Phantom(const std::string& folder) {
+    std::ifstream in(folder + "/geometry.txt");
+    int n;
+    in >> count[0] >> count[1] >> count[2] >> spacing[0] >> spacing[1] >> spacing[2] >> n;
+    for (int a = 0; a < 3; a++) perMm[a] = 1 / spacing[a];
+    for (int i = 0; i < n; i++) {
+      double density, excitation, fraction;
+      int elements, z;
+      in >> density >> excitation >> elements;
+      auto material = new G4Material("c" + std::to_string(i), density * g / cm3, elements);
+      while (elements--) {
+        in >> z >> fraction;
+        material->AddElement(G4NistManager::Instance()->FindOrBuildElement(z), fraction);
+      }
+      material->GetIonisation()->SetMeanExcitationEnergy(excitation * eV);
+      compositions.push_back(material);
+    }
+    in >> n;
+    tissues.resize(n);
+    for (auto& tissue : tissues) in >> tissue.composition >> tissue.density;
+    tissueAt.resize(at(0, 0, count[2]));
+    std::ifstream(folder + "/tissue.u16", std::ios::binary).read((char*)tissueAt.data(), tissueAt.size() * 2);
+  }
+
+  size_t at(int i, int j, int k) const { return i + size_t(count[0]) * (j + size_t(count[1]) * k); }
+  double index(const G4ThreeVector& p, int axis) const { return p[axis] * perMm[axis] + count[axis] / 2.; }
+  const Tissue& tissue(long voxel) const { return tissues[tissueAt[voxel]]; }
+  double nominalDensity(int composition) const { return compositions[composition]->GetDensity() / (g / cm3); }
+
+  // -1 outside the grid.
+  long voxelAt(const G4ThreeVector& p) const {
+    double i = index(p, 0), j = index(p, 1), k = index(p, 2);
+    return i >= 0 && j >= 0 && k >= 0 && i < count[0] && j < count[1] && k < count[2] ? long(at(i, j, k)) : -1;
+  }
+
+  // The length that carries a particle just into the next voxel.
+  double toNextVoxel(const G4ThreeVector& p, const G4ThreeVector& d) const {
+    double nearest = DBL_MAX;
+    for (int a = 0; a < 3; a++) {
+      double f = index(p, a);
+      f -= int(f);
+      nearest = std::min(nearest, (d[a] > 0 ? 1 - f : f) * spacing[a] / (std::abs(d[a]) + 1e-12));
+    }
+    return nearest + kNudge;
+  }
+
+  double toNearestFace(const G4ThreeVector& p) const {
+    double nearest = DBL_MAX;
+    for (int a = 0; a < 3; a++) {
+      double f = index(p, a);
+      f -= int(f);
+      nearest = std::min(nearest, std::min(f, 1 - f) * spacing[a]);
+    }
+    return nearest;
+  }
+
+  G4ThreeVector entryPoint(const G4ThreeVector& p, const G4ThreeVector& d) const {
+    double length = 0;
+    for (int a = 0; a < 3; a++)
+      if (d[a] != 0) length = std::max(length, (-std::copysign(count[a] * spacing[a] / 2, d[a]) - p[a]) / d[a]);
+    return p + (length + kNudge) * d;
+  }
+
+  static constexpr double kNudge = 1e-4 * mm;
+};

@@ -1,0 +1,58 @@
+"""Random beams like the challenge's, and beyond them."""
+
+import numpy as np
+
+from beam3r.geometry.grid import Image, as_vector
+from beam3r.plan.beam_model import challenge_beam_models
+from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle
+from beam3r.simulation.anatomy import outline
+
+SOURCE_DISTANCE_MM = 1000.0
+LARGEST_FIELD_MM = 200.0
+
+
+def draw_beams(ct: Image, particle: Particle, count: int, rng: np.random.Generator) -> list[Beam]:
+    """Beams aimed anywhere in the body, so that some graze it, but away from the ends of the image."""
+    inside = np.argwhere(outline(ct.values_zyx)[:, ::3, ::3]) * [1, 3, 3]
+    central = inside[abs(inside[:, 0] / ct.grid.shape_zyx[0] - 0.5) < 0.3]
+    targets_mm = ct.grid.to_mm(rng.choice(central, count)[:, ::-1] + rng.uniform(-0.5, 0.5, (count, 3))).round(3)
+    draw = _control_point if particle == "photon" else _beamlet
+    return [draw(target_mm, rng) for target_mm in targets_mm]
+
+
+def _angle_deg(rng: np.random.Generator) -> float:
+    return float(90 * rng.integers(-2, 2) if rng.random() < 0.12 else rng.integers(-180, 180))
+
+
+def _beamlet(target_mm: np.ndarray, rng: np.random.Generator) -> Beamlet:
+    _, model = challenge_beam_models()
+    angle = np.radians(_angle_deg(rng))
+    source_mm = target_mm - SOURCE_DISTANCE_MM * np.array([-np.sin(angle), np.cos(angle), 0])
+    between_rows = rng.uniform(model.energy_mev[0], model.energy_mev[-1])
+    energy_mev = rng.choice(model.energy_mev) if rng.random() < 0.75 else between_rows
+    return Beamlet(as_vector(source_mm.round(4)), as_vector(target_mm), round(float(energy_mev), 4))
+
+
+def _control_point(isocenter_mm: np.ndarray, rng: np.random.Generator) -> ControlPoint:
+    model, _ = challenge_beam_models()
+    largest_mm = rng.choice([50, 115, LARGEST_FIELD_MM], p=[0.3, 0.62, 0.08])
+    width_mm, height_mm = rng.uniform([0.1 if largest_mm < 200 else 0.5, 0.4], 1) * largest_mm
+    pairs = max(round(height_mm / model.leaf_width_mm), 1)
+    left, right = _leaf_tips_mm(pairs, width_mm, rng) + rng.uniform(-30, 30)
+    first = (model.leaf_pairs - pairs) // 2 + rng.integers(-3, 4)
+    tips = np.zeros((2, model.leaf_pairs))
+    tips[:, first : first + pairs] = np.rint([left, np.maximum(right, left)])
+    tips[1, first + pairs // 2] = max(tips[1, first + pairs // 2], tips[0, first + pairs // 2] + 4)  # never closed
+    left_mm, right_mm = (tuple(bank) for bank in tips.tolist())
+    return ControlPoint(_angle_deg(rng), as_vector(isocenter_mm), model.sad_mm, left_mm, right_mm)
+
+
+def _leaf_tips_mm(pairs: int, width_mm: float, rng: np.random.Generator) -> np.ndarray:
+    """A rectangle, or the part of a rounded target that two wandering banks leave open."""
+    if rng.random() < 0.15:
+        return np.outer([-0.5, 0.5], np.full(pairs, width_mm))
+    half_mm = width_mm / 2 * (1 - np.linspace(-0.9, 0.9, pairs) ** 2) ** rng.uniform(0.1, 0.6)
+    wander = np.cumsum(rng.standard_t(2, (2, pairs)).clip(-6, 6), axis=1) * rng.uniform(0, 0.12)
+    start = rng.uniform([[-1.6], [0.2]], [[-0.2], [1.6]])
+    tips_mm = np.sort((start + wander - wander.mean(1, keepdims=True)).clip(-1, 1), axis=0) * half_mm
+    return tips_mm + np.array([[-2], [2]]) + rng.choice([0, 5, 5]) * rng.uniform(-1, 1, (2, pairs))
