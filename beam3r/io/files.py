@@ -34,12 +34,16 @@ class Staging:
 
     def __init__(self) -> None:
         self._hidden: dict[Path, Path] = {}
+        self._reserved: set[Path] = set()
         self._new_folders: list[Path] = []
 
     def add(self, path: Path, suffix: str = "") -> Path:
         """Reserve `path` and return where to write it. `suffix` is for writers that take the format from the name."""
         if path.is_dir():
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+        if (resolved := path.parent.resolve() / path.name) in self._reserved:
+            raise InputError(f"{path}: two outputs would have this name")
+        self._reserved.add(resolved)
         hidden = path.with_name(f".{secrets.token_hex(6)}.partial{suffix}")
         try:
             for folder in reversed([parent for parent in path.parents if not parent.exists()]):

@@ -1,5 +1,6 @@
 """The JSON for beams, shared by plan files and the challenge's metadata. The metadata adds each map's output."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_MAPS = 100_000
+MAX_JSON_OBJECTS = 5 * MAX_MAPS  # each map may have its own beam, ray and output
 OWNERS = {"weight": "control point or beamlet", "sigma_spot_mm": "beamlet"}  # of the optional keys
 
 T = TypeVar("T")
@@ -134,8 +136,17 @@ def load_json(path: Path) -> Any:
     require_file(path)
     if (size := path.stat().st_size) > MAX_JSON_BYTES:
         raise InputError(f"the file has {size:,} bytes; the limit for JSON is {MAX_JSON_BYTES >> 20} MiB")
+    objects = itertools.count(1)
+
+    def make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if next(objects) > MAX_JSON_OBJECTS:  # stops before a file of tiny objects takes gigabytes
+            raise InputError(f"the file has more objects than a plan at the limit of {MAX_MAPS:,} maps needs")
+        return _without_repeats(pairs)
+
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        return json.loads(path.read_bytes(), object_pairs_hook=make_object)
+    except InputError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"not valid JSON: {error}") from error
 
@@ -158,5 +169,5 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
         if result.setdefault(key, value) is not value and result[key] != value:
-            raise ValueError(f"the key {key!r:.40} has two values in one object")
+            raise InputError(f"the key {key!r:.40} has two values in one object")
     return result

@@ -71,6 +71,7 @@ def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
         ("", "", '{"beams": []}', "no beam has"),
         ("", "", '{"beams": [{"rays": []}]}', "no control points or beamlets"),
         ("", "", "[" * 100_000, "not valid JSON"),
+        ("", "", "[" + "{}," * 500_000 + "{}]", "limit of 100,000 maps"),
     ],
     ids=lambda value: value[:20],
 )
