@@ -11,6 +11,7 @@ from beam3r.cli.evaluate import evaluate
 from beam3r.cli.run import run
 from beam3r.cli.serve import serve
 from beam3r.cli.simulate import simulate
+from beam3r.cli.train import train
 from beam3r.errors import InputError
 
 app = typer.Typer(
@@ -25,6 +26,7 @@ app.command()(run)
 app.command()(serve)
 app.command()(evaluate)
 app.command()(simulate)
+app.command()(train)
 
 
 def _print_version(wanted: bool) -> None:

@@ -50,6 +50,8 @@ def find_cases(root: Path, partial: bool = False) -> list[Case]:
     folders = [root] if _is_case(root) else sorted(folder for folder in root.iterdir() if _is_case(folder))
     if not folders:
         raise InputError(f"{root}: expected a case, with {_name(root)}.json, {CT} and dose/, or a folder of cases")
+    if partial:  # a case that is still being drawn, or has no map yet, waits too
+        folders = [folder for folder in folders if any(folder.glob("dose/[!.]*.mha"))] or folders
     return [_open_case(folder, partial) for folder in folders]
 
 

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from beam3r.plan.beams import Beamlet, ControlPoint
 
 ENERGY_TOLERANCE_MEV = 1e-3
 MAX_RAY_SLOPE = 1e-5  # 0.01 mm over the metre from source to target: rounding in a plan file
+LARGEST_FIELD_CM2 = 450.0  # training goes up to 20 x 20 cm
 SPOT_LIMITS_MM = (3.0, 10.0)
 
 
@@ -37,6 +39,10 @@ class PhotonBeamModel:
                 raise InputError(f"{field}: the beam model's MLC has {self.leaf_pairs} leaf pairs, got {len(tips)}")
         if not np.isfinite([point.gantry_deg, *point.isocenter_mm, *point.left_mm, *point.right_mm]).all():
             raise InputError("gantry_angle, iso_center and leaf positions must be finite numbers")
+        if (area_cm2 := self.area_cm2(point)) > LARGEST_FIELD_CM2:
+            raise InputError(
+                f"leaf positions: the aperture is {area_cm2:g} cm2; the limit is {LARGEST_FIELD_CM2:g} cm2"
+            )
 
     def openings_mm(self, point: ControlPoint) -> np.ndarray:
         """One row for each open leaf pair: left, right, lower and upper edge in the isocentre plane."""
@@ -81,12 +87,13 @@ class ProtonBeamModel:
         return float(np.interp(energy_mev, self.energy_mev, self.sigma_energy_mev))
 
 
+def with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    """JSON's lists as the tuples that frozen dataclasses hold."""
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+
+
 @cache
 def challenge_beam_models() -> tuple[PhotonBeamModel, ProtonBeamModel]:
     """The DoseRAD2026 machine."""
     stored = json.loads((RESOURCES / "beam_model.json").read_bytes())
-    photon, proton = (
-        {key: tuple(value) if isinstance(value, list) else value for key, value in stored[particle].items()}
-        for particle in ("photon", "proton")
-    )
-    return PhotonBeamModel(**photon), ProtonBeamModel(**proton)  # type: ignore[arg-type]
+    return PhotonBeamModel(**with_tuples(stored["photon"])), ProtonBeamModel(**with_tuples(stored["proton"]))

@@ -4,11 +4,11 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from beam3r.geometry.grid import Grid, Image, Vector, as_index, as_vector
+from beam3r.geometry.grid import Grid, Image, as_index, as_vector
+from beam3r.nets.config import VOXEL_XYZ_MM
 from beam3r.physics.tissue import AIR_HU, fill_slices
 from beam3r.plan.beams import Particle
 
-SPACING_XYZ_MM: dict[Particle, Vector] = {"photon": (2.0, 2.0, 2.0), "proton": (1.0, 1.0, 3.0)}
 LENGTH_MM: dict[Particle, float] = {"photon": 260.0, "proton": 132.0}
 MAX_WIDTH_MM = 480.0
 SKIN_HU = -500
@@ -24,7 +24,7 @@ def outline(hu_zyx: np.ndarray) -> np.ndarray:
 
 
 def _centred_grid(size_xyz_mm: np.ndarray, particle: Particle) -> Grid:
-    spacing = np.array(SPACING_XYZ_MM[particle])
+    spacing = np.array(VOXEL_XYZ_MM[particle])
     count = np.ceil(size_xyz_mm / spacing)
     return Grid(as_index(count[::-1]), as_vector(spacing), as_vector(-(count - 1) / 2 * spacing))
 

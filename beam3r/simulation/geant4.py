@@ -94,7 +94,7 @@ def monte_carlo(ct: Image, particle: Particle, transport: Transport, prefix: Pat
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.PIPE,
-            env=os.environ | data,
+            env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, **data},  # large pages, for random access
         )
 
         def simulate(beam: Beam, histories: int, rng: np.random.Generator) -> np.ndarray:
@@ -105,7 +105,9 @@ def monte_carlo(ct: Image, particle: Particle, transport: Transport, prefix: Pat
             with suppress(BrokenPipeError):  # a driver that has died is reported below, with its own words
                 process.stdin.write(np.array([histories, rng.integers(2**62)], np.int64).tobytes())
                 for start in range(0, histories, ROWS_PER_WRITE):
-                    rows = primaries(beam, sobol.random(ROWS_PER_WRITE)[: histories - start])
+                    uniform = sobol.random(ROWS_PER_WRITE)[: histories - start]
+                    neighbours = np.argsort((uniform[:, 0] * 2**16).astype(np.uint16), kind="stable")
+                    rows = primaries(beam, uniform.take(neighbours, axis=0))  # in this order, voxels stay in the cache
                     rows[:, :3] -= centre_mm
                     process.stdin.write(rows.tobytes())
                 process.stdin.flush()

@@ -48,7 +48,7 @@ class Electrons {
 
       double left = std::min(energy, path < range ? medium.energyAt(massRange - path * density)[0] : 0);
       if (path < 0.02 * range) left = energy - path * density * medium.stopping(energy)[0];
-      phantom.deposit[voxel] += (energy - left) * (1 - radiated);
+      phantom.score(voxel, (energy - left) * (1 - radiated));
       if (uniform() * 20 * keV < (energy - left) * radiated) radiate(flight, (energy - left) * radiated);
       energy = left;
       voxel = phantom.voxelAt(p);
@@ -62,7 +62,7 @@ class Electrons {
       if (path >= knockOnPath) knockOn(flight, medium.cut), toKnockOn = exponential();
     }
     if (voxel < 0) return;
-    phantom.deposit[voxel] += energy;
+    phantom.score(voxel, energy);
     if (charge > 0) {
       auto axis = deflect(d, 2 * uniform() - 1);
       for (int sign : {1, -1}) photons.transport({p, sign * axis, electron_mass_c2});

@@ -19,7 +19,7 @@ class Hadrons {
     bool isProton = kind == G4Proton::Proton(), isNeutron = kind == G4Neutron::Neutron();
     double toCollision = exponential(), toKick = exponential();
     for (long voxel; (voxel = phantom.voxelAt(p)) >= 0;) {
-      if (energy < mass * MeV) return void(phantom.deposit[voxel] += energy);
+      if (energy < mass * MeV) return phantom.score(voxel, energy);
       auto [composition, density] = phantom.tissue(voxel);
       auto& medium = media[composition];
       double stopping = chargeSquared * density * medium.stopping(energy / mass)[0];
@@ -34,7 +34,7 @@ class Hadrons {
       if (!isNeutron) {
         double thickness = length * density * chargeSquared, loss = length * stopping;
         if (loss > 0.01 * energy) loss = thickness * medium.stopping(middle)[0];  // Geant4's own rule
-        phantom.deposit[voxel] += loss;
+        phantom.score(voxel, loss);
         energy = std::max(energy - loss + std::sqrt(thickness * straggling) * gaussian(), 0.);
         G4ThreeVector any(gaussian(), gaussian(), gaussian());
         d += std::sqrt(thickness * softVariance) / mass * (any - any.dot(d) * d);
@@ -45,7 +45,7 @@ class Hadrons {
       if (collides) {
         // A copy, because the fragments' own collisions add to the store.
         Outcome outcome = (isProton ? protons : neutrons).draw(phantom.compositions[composition], energy);
-        phantom.deposit[voxel] += outcome.localShare * energy;
+        phantom.score(voxel, outcome.localShare * energy);
         double azimuth = twopi * uniform();
         for (auto& fragment : outcome.fragments)
           transport({p, fragment.d.rotateZ(azimuth).rotateUz(d.unit()), fragment.share * energy}, fragment.kind);

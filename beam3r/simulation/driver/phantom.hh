@@ -18,6 +18,7 @@ struct Phantom {
   std::vector<G4Material*> compositions;
   std::vector<Tissue> tissues;
   std::vector<uint16_t> tissueAt;
+  std::vector<uint16_t> densestIn;  // of each block of voxels; small enough to stay in the cache
   std::vector<double> deposit;
 
   explicit Phantom(const std::string& folder) {
@@ -42,11 +43,33 @@ struct Phantom {
     for (auto& tissue : tissues) in >> tissue.composition >> tissue.density;
     tissueAt.resize(at(0, 0, count[2]));
     std::ifstream(folder + "/tissue.u16", std::ios::binary).read((char*)tissueAt.data(), tissueAt.size() * 2);
+    densestIn.resize(block(0, 0, count[2] + kBlock));
+    for (int k = 0; k < count[2]; k++)
+      for (int j = 0; j < count[1]; j++)
+        for (int i = 0; i < count[0]; i++)  // tissues come in order of density
+          densestIn[block(i, j, k)] = std::max(densestIn[block(i, j, k)], tissueAt[at(i, j, k)]);
+  }
+
+  // Adds to a voxel a few calls later, when its memory has arrived. `settle` adds what is still waiting.
+  void score(long voxel, double energy) {
+    __builtin_prefetch(&deposit[voxel], 1);
+    auto& oldest = waiting[scored++ % waiting.size()];
+    deposit[oldest.first] += oldest.second;
+    oldest = {voxel, energy};
+  }
+  void settle() {
+    for (size_t i = 0; i < waiting.size(); i++) score(0, 0);
   }
 
   size_t at(int i, int j, int k) const { return i + size_t(count[0]) * (j + size_t(count[1]) * k); }
+  size_t block(unsigned i, unsigned j, unsigned k) const {
+    return i / kBlock + (count[0] / kBlock + 1) * (j / kBlock + (count[1] / kBlock + 1) * (k / kBlock));
+  }
   double index(const G4ThreeVector& p, int axis) const { return p[axis] * perMm[axis] + count[axis] / 2.; }
   const Tissue& tissue(long voxel) const { return tissues[tissueAt[voxel]]; }
+  const Tissue& densestNear(const G4ThreeVector& p) const {
+    return tissues[densestIn[block(index(p, 0), index(p, 1), index(p, 2))]];
+  }
   double nominalDensity(int composition) const { return compositions[composition]->GetDensity() / (g / cm3); }
 
   // -1 outside the grid.
@@ -84,4 +107,7 @@ struct Phantom {
   }
 
   static constexpr double kNudge = 1e-4 * mm;
+  static constexpr unsigned kBlock = 8;
+  std::array<std::pair<long, double>, 8> waiting{};
+  size_t scored = 0;
 };

@@ -39,12 +39,15 @@ class Photons {
       p += exponential() / majorant[b] * d;
       long voxel = phantom.voxelAt(p);
       if (voxel < 0) return;
+      double draw = uniform() * majorant[b];
+      auto& densest = phantom.densestNear(p);  // 5 % allows for lighter tissue that attenuates more per gram
+      if (draw >= 1.05 * densest.density * perDensity[densest.composition * kBins + b][2]) continue;
       auto& tissue = phantom.tissue(voxel);
       auto& cumulative = perDensity[tissue.composition * kBins + b];
-      double pick = uniform() * majorant[b] / tissue.density;
+      double pick = draw / tissue.density;
       if (pick >= cumulative[2]) continue;
       auto electron = [&](G4ThreeVector direction, double kinetic) {  // short tracks stay in their voxel
-        if (kinetic < 50 * keV && tissue.density > 0.1) phantom.deposit[voxel] += kinetic;
+        if (kinetic < 50 * keV && tissue.density > 0.1) phantom.score(voxel, kinetic);
         else release({photon.p, direction, kinetic}, -1);
       };
       if (pick >= cumulative[1]) {
@@ -62,7 +65,7 @@ class Photons {
       electron((d - ratio * scattered).unit(), energy * (1 - ratio));
       d = scattered;
       energy *= ratio;
-      if (energy < kLowest) return void(phantom.deposit[voxel] += energy);
+      if (energy < kLowest) return phantom.score(voxel, energy);
       b = bin(energy);
     }
   }

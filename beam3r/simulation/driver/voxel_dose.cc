@@ -98,6 +98,7 @@ int main(int argc, char** argv) {
     phantom.deposit.assign(phantom.tissueAt.size(), 0);
     if (tracked) run->BeamOn((source->rowsLeft + Source::kRowsPerEvent - 1) / Source::kRowsPerEvent);
     else source->launchRows(source->rowsLeft);
+    phantom.settle();
     std::vector<float> values(phantom.deposit.begin(), phantom.deposit.end());
     std::ofstream out(folder + "/deposit.f32", std::ios::binary);
     if (!out.write((char*)values.data(), values.size() * 4).flush()) return perror("deposit.f32"), 1;

@@ -1,0 +1,83 @@
+"""An image made ready for one dose model, and the way from that model's dose back to the image's grid."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beam3r.engine.resampler import resample
+from beam3r.errors import InputError
+from beam3r.geometry.grid import Image, Index, Patch, as_index
+from beam3r.geometry.regrid import Orientation, regridding
+from beam3r.nets.model import DoseModel
+from beam3r.physics.tissue import AIR_HU, MAX_HU, body_mask
+from beam3r.physics.view import Term
+
+LARGEST_IN_PLANE_MM, LARGEST_LENGTH_MM = 1000.0, 2200.0
+SMALLEST_IN_PLANE_MM = 8.0
+FLOOR_SHARE = 0.8  # of a cutoff; dose to medium and regridding can raise a value a little
+
+
+def _bounds(hu_zyx: np.ndarray) -> tuple[slice, ...]:
+    """The box around everything above -1024 HU, or all of an empty image."""
+    shadow = hu_zyx.max(axis=0)
+    lines = hu_zyx.max(axis=(1, 2)), shadow.max(axis=1), shadow.max(axis=0)
+    found = (np.flatnonzero(line > AIR_HU) for line in lines)
+    return tuple(slice(int(index[0]), int(index[-1]) + 1) if len(index) else slice(0, None) for index in found)
+
+
+class Patient:
+    def __init__(self, ct: Image, model: DoseModel, device: torch.device) -> None:
+        self.grid, self._orientation = ct.grid, Orientation(ct.grid)
+        upright = self._orientation.grid
+        _check_extent(np.multiply(upright.shape_zyx[::-1], upright.spacing_xyz_mm))
+        hu = self._orientation.from_stored(ct.values_zyx)
+        box = _bounds(hu) if model.physics.crops_image else (slice(0, None),) * 3
+        self._start = as_index([axis.start for axis in box])
+        self._regridding = regridding(
+            upright.crop(self._start, as_index(hu[box].shape)), model.config.lattice.voxel_xyz_mm
+        )
+
+        tables = [table.astype(np.float32) for table in (model.physics.quantity_by_hu(), model.physics.medium_by_hu())]
+        quantity, medium = np.empty((2, *hu[box].shape), np.float32)
+        for z, plane in enumerate(hu[box]):  # by slices, so that no temporary is as large as the image
+            whole_hu = np.rint(plane.astype(np.float32, copy=False).clip(AIR_HU, MAX_HU)).astype(np.intp)
+            for table, out in zip(tables, (quantity, medium), strict=True):
+                table.take(whole_hu - AIR_HU, out=out[z], mode="clip")
+            medium[z] *= body_mask(whole_hu[None])[0]
+        self._medium = torch.from_numpy(medium.copy()).to(device)
+        on_model = self._regridding.to_model(torch.from_numpy(quantity).to(device))
+        self.anatomy = model.physics.anatomy(on_model, self._regridding.grid)
+
+    def dose(self, terms: list[Term], cutoff_gy: float = 0.0) -> tuple[Index, Tensor] | None:
+        """Dose to medium in a box of the image, turned to the nearest LPS axes. Gradients reach the terms."""
+        found = resample(terms, self._regridding.grid, FLOOR_SHARE * cutoff_gy) if terms else None
+        if found is None:
+            return None
+        start, values = self._regridding.to_image(*found)
+        box = tuple(slice(first, first + count) for first, count in zip(start, values.shape, strict=True))
+        return as_index(np.add(start, self._start)), values.mul_(self._medium[box])
+
+    def patch(self, terms: list[Term], cutoff_gy: float = 0.0) -> Patch:
+        """The map as it is stored: on the image's own grid, and zero unless above the cutoff as a float64."""
+        found = self.dose(terms, cutoff_gy)
+        if found is None:
+            return Patch.empty()
+        threshold = np.float32(cutoff_gy)
+        if float(threshold) > cutoff_gy:
+            threshold = np.nextafter(threshold, np.float32(0))
+        start, values = found
+        torch.threshold_(values, float(threshold), 0.0)
+        return Patch(*self._orientation.to_stored(start, values.cpu().numpy()))
+
+    def upright(self, values_zyx: np.ndarray) -> np.ndarray:
+        """Values on the image's grid, turned as `dose` is."""
+        return self._orientation.from_stored(values_zyx)
+
+
+def _check_extent(size_xyz_mm: np.ndarray) -> None:
+    size = " x ".join(f"{length:.4g}" for length in size_xyz_mm)
+    if (size_xyz_mm > [LARGEST_IN_PLANE_MM, LARGEST_IN_PLANE_MM, LARGEST_LENGTH_MM]).any():
+        limit = f"{LARGEST_IN_PLANE_MM:g} x {LARGEST_IN_PLANE_MM:g} x {LARGEST_LENGTH_MM:g}"
+        raise InputError(f"spacing: the image covers {size} mm; the limit is {limit} mm")
+    if size_xyz_mm[:2].min() < SMALLEST_IN_PLANE_MM:
+        raise InputError(f"spacing: the image covers only {size} mm; is its spacing in millimetres?")

@@ -1,0 +1,77 @@
+"""Evaluating the spline terms of a dose map at voxel centres, in the smallest box that holds them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beam3r.geometry.grid import Grid, Index, as_index
+from beam3r.geometry.lattice import Axis, Lattice
+from beam3r.kernels.spline import basis, sample
+from beam3r.physics.view import Term
+
+SPLINE_REACH = 2  # nodes
+
+
+def _box(lattice: Lattice, grid: Grid, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The first and last voxel (z, y, x) around a range of nodes."""
+    corners = [[depth, height, 1] for depth in (low[0], high[0]) for height in (low[1], high[1])]
+    yx = (np.array(corners) @ lattice.to_grid(grid).T)[:, :2]
+    z = lattice.slices.start + lattice.slices.step * np.array([low[2], high[2]])
+    return np.array([np.ceil([z[0], *yx.min(0)]), np.floor([z[1], *yx.max(0)])])
+
+
+def _far_box(term: Term, grid: Grid, floor_gy: float) -> np.ndarray | None:
+    """A B-spline never exceeds the coefficients within its reach, so they tell where it can exceed the floor."""
+    last = np.subtract(term.lattice.shape, 1)
+    if floor_gy <= 0:
+        return _box(term.lattice, grid, 0 * last, last)
+    peaks = term.coefficients.amax(2)
+    above = [(line > floor_gy).nonzero() for line in (peaks.amax(1), peaks.amax(0), term.coefficients.amax((0, 1)))]
+    if len(above[0]) == 0:
+        return None
+    low, high = np.array([[int(nodes[0]), int(nodes[-1])] for nodes in above]).T
+    return _box(term.lattice, grid, np.maximum(low - SPLINE_REACH, 0), np.minimum(high + SPLINE_REACH, last))
+
+
+def _in_plane(term: Term, grid: Grid, box: np.ndarray, first_node: int, nodes: int) -> Tensor:
+    """The term at the box's (y, x) columns, for a range of its own slices."""
+    _, rows, columns = shape = as_index(box[1] - box[0] + 1)
+    affine = np.linalg.inv(term.lattice.to_grid(grid.crop(as_index(box[0]), shape)))
+    return sample(term.coefficients, affine, (rows, columns, nodes), first_node)
+
+
+def _far_values(term: Term, grid: Grid, box: np.ndarray) -> Tensor:
+    """Spline along z too. As a matrix product, that also turns the slice axis from fastest to slowest."""
+    slices, device = term.lattice.slices, term.coefficients.device
+    wanted = Axis((box[0, 0] - slices.start) / slices.step, 1 / slices.step, int(box[1, 0] - box[0, 0]) + 1)
+    nodes = Axis.covering(wanted.start - 1, wanted.end + 1, 1)
+    columns = _in_plane(term, grid, box, round(nodes.start), nodes.count)
+    weights = basis(wanted.nodes(device)[:, None] - nodes.nodes(device))
+    return (weights @ columns.flatten(0, 1).T).unflatten(1, columns.shape[:2])
+
+
+def resample(terms: list[Term], grid: Grid, floor_gy: float = 0.0) -> tuple[Index, Tensor] | None:
+    """The sum of a near term and an optional far one as a box (z, y, x) of `grid`, and that box's first voxel.
+
+    Voxels outside the box have at most `floor_gy`. Gradients reach the coefficients.
+    """
+    near, *far = terms
+    last_node, last_voxel = np.subtract(near.lattice.shape, 1), np.subtract(grid.shape_zyx, 1)
+    boxes = [_box(near.lattice, grid, 0 * last_node, last_node), *(_far_box(term, grid, floor_gy) for term in far)]
+    clipped = [None if b is None else np.array([b[0].clip(min=0), np.minimum(b[1], last_voxel)], int) for b in boxes]
+    inside = [box if box is not None and (box[0] <= box[1]).all() else None for box in clipped]
+    if not (found := [box for box in inside if box is not None]):
+        return None
+    whole = np.array([np.min(found, axis=(0, 1)), np.max(found, axis=(0, 1))])
+    shape = as_index(whole[1] - whole[0] + 1)
+    values = _far_values(far[0], grid, whole) if far else torch.zeros(shape, device=near.coefficients.device)
+    if (box := inside[0]) is not None:
+        columns = _in_plane(near, grid, box, box[0, 0] - round(near.lattice.slices.start), box[1, 0] - box[0, 0] + 1)
+        (z0, y0, x0), (z1, y1, x1) = box[0] - whole[0], box[1] - whole[0] + 1
+        values[z0:z1, y0:y1, x0:x1] += columns.permute(2, 0, 1)
+    return as_index(whole[0]), values
+
+
+def coverage(term: Term) -> Term:
+    """A term that is one wherever the given one is defined."""
+    return Term(term.lattice, torch.ones_like(term.coefficients))

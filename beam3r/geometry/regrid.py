@@ -1,0 +1,140 @@
+"""Moving values between an image of any orientation and spacing, and the axial grid that a model computes on."""
+
+import itertools
+from typing import Protocol
+
+import numpy as np
+import torch
+from scipy.interpolate import CubicSpline
+from torch import Tensor
+from torch.nn import functional
+
+from beam3r.geometry.grid import IDENTITY, Grid, Index, Vector, as_index, as_vector
+
+SAME_MM = 0.02  # grids whose far ends differ by less than this are one grid
+SPLINE_REACH_CELLS = 4  # a cubic spline's weights fall below 0.5 % here
+
+
+class Orientation:
+    """The flips and transposition that bring an image's axes nearest to LPS. They lose nothing."""
+
+    def __init__(self, stored: Grid) -> None:
+        order = max(itertools.permutations(range(3)), key=lambda p: abs(stored.axes[range(3), p]).sum())
+        signs = np.where(stored.axes[range(3), order] < 0, -1, 1)
+        self._order_zyx = [2 - axis for axis in order[::-1]]
+        self._flipped_zyx = [2 - axis for axis in range(3) if signs[axis] < 0]
+        first = np.zeros(3)
+        first[list(order)] = (signs < 0) * (np.take(stored.shape_zyx[::-1], order) - 1)
+        self.grid = Grid(
+            as_index(np.take(stored.shape_zyx, self._order_zyx)),
+            as_vector(np.take(stored.spacing_xyz_mm, order)),
+            as_vector(stored.to_mm(first)),
+            tuple((stored.axes[:, order] * signs).ravel().tolist()),
+        )
+
+    def from_stored(self, values: np.ndarray) -> np.ndarray:
+        return np.flip(values.transpose(self._order_zyx), self._flipped_zyx)
+
+    def to_stored(self, start_zyx: Index, values: np.ndarray) -> tuple[Index, np.ndarray]:
+        start = np.array(start_zyx)
+        start[self._flipped_zyx] = (np.subtract(self.grid.shape_zyx, values.shape) - start)[self._flipped_zyx]
+        back = np.argsort(self._order_zyx)
+        return as_index(start[back]), np.ascontiguousarray(np.flip(values, self._flipped_zyx).transpose(back))
+
+
+class Regridding(Protocol):
+    grid: Grid  # the model's: along the LPS axes, at its spacing, and covering the image
+
+    def to_model(self, values_zyx: Tensor) -> Tensor: ...
+
+    def to_image(self, start_zyx: Index, values_zyx: Tensor) -> tuple[Index, Tensor]:
+        """A box of the model's grid as a box of the image's."""
+        ...
+
+
+def regridding(image: Grid, spacing_xyz_mm: Vector) -> Regridding:
+    size_mm = np.multiply(image.shape_zyx[::-1], image.spacing_xyz_mm)
+    aligned = abs((image.axes - np.eye(3)) * size_mm).max() < SAME_MM
+    return (_Aligned if aligned else _Oblique)(image, spacing_xyz_mm)
+
+
+def _covering(image: Grid, spacing_xyz_mm: Vector) -> Grid:
+    corners_mm = image.to_mm(_corners(np.zeros(3), np.array(image.shape_zyx[::-1])))
+    low_mm, high_mm = corners_mm.min(0), corners_mm.max(0)
+    count = np.ceil((high_mm - low_mm - 3 * SAME_MM) / spacing_xyz_mm).clip(1)
+    origin_mm = (low_mm + high_mm - (count - 1) * spacing_xyz_mm) / 2
+    return Grid(as_index(count[::-1]), spacing_xyz_mm, as_vector(origin_mm), IDENTITY)
+
+
+def _corners(start_xyz: np.ndarray, count_xyz: np.ndarray) -> np.ndarray:
+    return start_xyz - 0.5 + np.array(list(itertools.product((0, 1), repeat=3))) * count_xyz
+
+
+def _along(matrix: Tensor, values: Tensor, axis: int) -> Tensor:
+    matrix = matrix.to(values.device)
+    if axis == 0:
+        return (matrix @ values.flatten(1)).unflatten(1, values.shape[1:])
+    return matrix @ values if axis == 1 else values @ matrix.T
+
+
+class _Aligned:
+    """One matrix for each axis whose spacing differs. Both directions give averages over the new voxels."""
+
+    def __init__(self, image: Grid, spacing_xyz_mm: Vector) -> None:
+        self.grid = _covering(image, spacing_xyz_mm)
+        self._matrices: dict[int, tuple[Tensor, Tensor]] = {}
+        for axis, (ours, theirs) in enumerate(zip(self.grid.shape_zyx, image.shape_zyx, strict=True)):
+            our_mm, their_mm = spacing_xyz_mm[2 - axis], image.spacing_xyz_mm[2 - axis]
+            if ours == theirs and abs(our_mm - their_mm) * ours < SAME_MM:
+                continue
+            our_edges = (np.arange(ours + 1) - ours / 2) * our_mm
+            their_edges = (np.arange(theirs + 1) - theirs / 2) * their_mm
+            # Tissue is uniform within a voxel, as Monte Carlo has it. Dose is smooth, so its running sum is splined.
+            overlap = np.diff(our_edges[:, None].clip(their_edges[:-1], their_edges[1:]), axis=0) / our_mm
+            running = CubicSpline(our_edges, np.tri(ours + 1, ours, -1) * our_mm, bc_type="natural")
+            back = np.diff(running(their_edges), axis=0) / their_mm
+            distance_mm = abs((their_edges[:-1] + their_mm / 2)[:, None] - (our_edges[:-1] + our_mm / 2))
+            back *= distance_mm < SPLINE_REACH_CELLS * our_mm + their_mm / 2
+            back /= back.sum(1, keepdims=True)
+            self._matrices[axis] = torch.from_numpy(overlap).float(), torch.from_numpy(back).float()
+
+    def to_model(self, values_zyx: Tensor) -> Tensor:
+        for axis, (forward, _) in self._matrices.items():
+            values_zyx = _along(forward, values_zyx, axis)
+        return values_zyx
+
+    def to_image(self, start_zyx: Index, values_zyx: Tensor) -> tuple[Index, Tensor]:
+        start = list(start_zyx)
+        for axis, (_, back) in self._matrices.items():
+            columns = back[:, start[axis] : start[axis] + values_zyx.shape[axis]]
+            rows = np.flatnonzero(columns.numpy().any(1))
+            start[axis] = int(rows[0])
+            values_zyx = _along(columns[rows[0] : rows[-1] + 1], values_zyx, axis)
+        return as_index(start), values_zyx
+
+
+class _Oblique:
+    """Trilinear interpolation in both directions."""
+
+    def __init__(self, image: Grid, spacing_xyz_mm: Vector) -> None:
+        self._image, self.grid = image, _covering(image, spacing_xyz_mm)
+
+    def to_model(self, values_zyx: Tensor) -> Tensor:
+        return _interpolate(values_zyx, self._image, self.grid)
+
+    def to_image(self, start_zyx: Index, values_zyx: Tensor) -> tuple[Index, Tensor]:
+        source = self.grid.crop(start_zyx, as_index(values_zyx.shape))
+        corners = self._image.to_index(source.to_mm(_corners(np.zeros(3), np.array(source.shape_zyx[::-1]))))[:, ::-1]
+        last = np.subtract(self._image.shape_zyx, 1)
+        low, high = np.floor(corners.min(0)).clip(0, last), np.ceil(corners.max(0)).clip(0, last)
+        target = self._image.crop(as_index(low), as_index(high - low + 1))
+        return as_index(low), _interpolate(values_zyx, source, target)
+
+
+def _interpolate(values_zyx: Tensor, source: Grid, target: Grid) -> Tensor:
+    probes = source.to_index(target.to_mm(np.r_[np.eye(3), np.zeros((1, 3))]))
+    unit = torch.tensor((2 * probes + 1) / source.shape_zyx[::-1] - 1).to(values_zyx)
+    z, y, x = (torch.arange(count).to(values_zyx)[:, None] for count in target.shape_zyx)
+    first_plane = unit[3] + x * (unit[0] - unit[3]) + y[:, None] * (unit[1] - unit[3])
+    volume, points = values_zyx[None, None], (first_plane + step for step in z * (unit[2] - unit[3]))
+    return torch.cat([functional.grid_sample(volume, p[None, None], align_corners=False)[0, 0] for p in points])

@@ -1,0 +1,123 @@
+"""The analytic dose of a photon control point."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from beam3r.geometry.grid import Grid
+from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
+from beam3r.kernels.fan import fan_depth
+from beam3r.physics.electrons import ElectronTransport
+from beam3r.physics.scatter import POOL, Scatter, coarsened
+from beam3r.physics.tissue import AIR_HU, tissues
+from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, sharpened
+from beam3r.plan.beam_model import PhotonBeamModel
+from beam3r.plan.beams import ControlPoint
+
+GY_PER_PHOTON_PER_CM2 = 6e-12  # about the collision kerma of a 6 MV spectrum in water; fitted gains refine it
+MARGIN_MM = 18.0  # around the field, for the electrons that leave it
+TAPER_MM = 9.0
+SKIN_MM = 5.0
+NODE_MULTIPLE, LEAST_NODES = 2 * POOL, 16
+
+
+class PhotonPhysics(Physics):
+    """Fluence through the MLC, attenuated along diverging rays; then electron transport, and scatter."""
+
+    def __init__(self, beam_model: PhotonBeamModel, node_spacing_mm: tuple[float, float]) -> None:
+        super().__init__()
+        self.beam_model, self.node_spacing_mm = beam_model, node_spacing_mm
+        # Three spectral groups, from soft to hard: attenuation and its hardening, both per 200 mm of water.
+        self.spectrum = nn.Parameter(torch.tensor([[1.5, 1.0, 0.7], [0.1, 0.05, 0.02]]).flatten())
+        # Widths of the leaf edges in mm, then the sharpening along height and depth.
+        self.edges = nn.Parameter(torch.tensor([0.65, 0.2, 0.18, 0.1]))
+        self.electrons = ElectronTransport()
+        self.scatter = Scatter()
+
+    def quantity_by_hu(self) -> np.ndarray:
+        """Electron density relative to water."""
+        return tissues().density_g_cm3(EVERY_HU) * self.medium_by_hu() * (EVERY_HU > AIR_HU)
+
+    def medium_by_hu(self) -> np.ndarray:
+        table = tissues()
+        return table.electrons_relative[table.composition(table.density_g_cm3(EVERY_HU))]
+
+    def anatomy(self, values_zyx: Tensor, grid: Grid) -> Anatomy:
+        return replace(Anatomy.of(values_zyx, grid), coarse=coarsened(values_zyx, grid))
+
+    def forward(self, anatomy: Anatomy, point: ControlPoint) -> BeamView | None:
+        openings_mm = self.beam_model.openings_mm(point)
+        lattice = self._lattice(anatomy, point, openings_mm)
+        if lattice is None:
+            return None
+        device, (depth_step_mm, height_step_mm) = anatomy.device, self.node_spacing_mm
+        density = anatomy.field.on(lattice).clamp_(min=0)
+        scale = 1 + lattice.depth_mm.nodes(device) / point.sad_mm
+        axis = -lattice.height_mm.start / height_step_mm, lattice.anchor_slice(anatomy.grid) - lattice.slices.start
+        crossed = fan_depth(density, scale / scale[-1], axis).mul_(depth_step_mm / 200)
+
+        height_mm, z_mm = lattice.height_mm.nodes(device), lattice.z_mm(anatomy.grid, device)
+        aperture = self._aperture(torch.from_numpy(openings_mm).to(scale), scale, height_mm, z_mm)
+        attenuation, hardening = self.spectrum.view(2, -1, 1)
+        hardened = crossed.square().div_(crossed + 2)
+        exponents = torch.cat([-attenuation, hardening], dim=1) @ torch.stack([crossed, hardened]).flatten(1)
+        fluence = exponents.exp_().view(-1, *lattice.shape) * aperture
+
+        primary = sharpened(self.electrons(fluence, density), self.edges[3], axis=0)
+        far = self.scatter(anatomy, lattice, fluence[1], density)
+        unit_gy = GY_PER_PHOTON_PER_CM2 * self.beam_model.photons_per_cm2
+        window_gy = unit_gy * _taper(height_mm)[:, None] * _taper(z_mm)
+        analytic = primary * window_gy
+        background = 0.1 * fluence[1].detach().amax((1, 2), keepdim=True) * window_gy
+        inputs = [density - 0.6, 2 * primary, 2 * fluence[1]]
+        far_gy = Term(far.lattice, unit_gy * far.coefficients)
+        return BeamView(lattice, inputs, analytic=analytic, corrections=(analytic, background), far=far_gy)
+
+    def _lattice(self, anatomy: Anatomy, point: ControlPoint, openings_mm: np.ndarray) -> Lattice | None:
+        """The smallest box that holds the field and its margin wherever they meet the patient."""
+        if len(openings_mm) == 0:
+            return None
+        frame = BeamFrame(point.isocenter_mm, point.direction_xy)
+        left, right, lower, upper = openings_mm.T
+        heights_mm = -right.max(), -left.min()
+        span_mm = anatomy.depth_span_mm(frame, point.sad_mm, heights_mm, 1 / point.sad_mm, MARGIN_MM)
+        if span_mm is None:
+            return None
+        scales = 1 + np.array(span_mm) / point.sad_mm
+        across_mm, along_mm = np.outer(heights_mm, scales), np.outer([lower.min(), upper.max()], scales)
+        slice_mm, centre = anatomy.grid.spacing_xyz_mm[2], anatomy.grid.to_index(point.isocenter_mm)[2]
+        first = max(centre + (along_mm.min() - MARGIN_MM) / slice_mm, -TAPER_MM / slice_mm)
+        last = min(centre + (along_mm.max() + MARGIN_MM) / slice_mm, anatomy.grid.shape_zyx[0] + TAPER_MM / slice_mm)
+        if first >= last:
+            return None
+        depth_step_mm, height_step_mm = self.node_spacing_mm
+        # Rounding the counts up adds a few nodes, which is part of the margin.
+        height_limits_mm = across_mm.min() - MARGIN_MM + 3, across_mm.max() + MARGIN_MM - 3
+        return Lattice(
+            frame,
+            Axis.covering(span_mm[0] - SKIN_MM, span_mm[1] + SKIN_MM, depth_step_mm, NODE_MULTIPLE, LEAST_NODES),
+            Axis.covering(*height_limits_mm, height_step_mm, NODE_MULTIPLE, LEAST_NODES),
+            Axis.covering(first, last, 1, POOL, LEAST_NODES),
+        )
+
+    def _aperture(self, openings_mm: Tensor, scale: Tensor, height_mm: Tensor, z_mm: Tensor) -> Tensor:
+        """Fluence in vacuum, as a sum of one rectangle for each leaf pair. `scale` is distance over the SAD."""
+        left, right, lower, upper = (scale[:, None] * openings_mm.T[:, None])[..., None]
+        tip_width_mm, side_width_mm, sharpening, _ = self.edges
+        across = torch.erf((height_mm + right) / (2**0.5 * tip_width_mm))
+        across = sharpened(across - torch.erf((height_mm + left) / (2**0.5 * tip_width_mm)), sharpening, axis=2)
+        # Planes lie on slices, so along z a node takes its voxel's exact share, with slightly rounded corners.
+        half_mm = (z_mm[1] - z_mm[0]) / 2
+
+        def beyond(edge_mm: Tensor) -> Tensor:
+            ends = (torch.hypot(z_mm - edge_mm + end_mm, side_width_mm) for end_mm in (half_mm, -half_mm))
+            return (next(ends) - next(ends)) / (2 * half_mm)
+
+        return (across.mT / (4 * scale[:, None, None] ** 2)) @ (beyond(lower) - beyond(upper))
+
+
+def _taper(nodes_mm: Tensor) -> Tensor:
+    """Falls to zero at both ends, where the far field takes over."""
+    return (torch.minimum(nodes_mm - nodes_mm[0], nodes_mm[-1] - nodes_mm) / TAPER_MM).clamp(max=1)

@@ -1,0 +1,119 @@
+"""The network inputs of the published BEAM3R model (arXiv:2609.04747), with the conventions its weights expect."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from beam3r.geometry.grid import Grid
+from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
+from beam3r.kernels.paths import interpolate
+from beam3r.physics.tissue import AIR_HU, stopping_number, tissues
+from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics
+from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel
+from beam3r.plan.beams import Beam, Beamlet, ControlPoint
+
+SOURCE_MM = 1000.0  # for protons too, whatever the ray's own length
+CT_SPAN_HU = 4095
+WET_UNIT_MM = 300.0
+MASK_PIXELS = 400  # of 1 mm
+# The authors' seven materials: upper density in g/cm3, electrons per gram over water's, and excitation energy in eV.
+MATERIALS = np.array(
+    [
+        (0.05046545, 0.900391, 85.7025),
+        (0.92688567, 0.991630, 69.6992),
+        (0.99263267, 1.001192, 63.0143),
+        (1.02385869, 1.0, 68.9804),
+        (1.126553, 0.990761, 69.4489),
+        (1.575, 0.974443, 72.8578),
+        (np.inf, 0.947719, 88.4808),
+    ]
+)
+WATER = 3
+
+
+def stopping_factors(energy_mev: float) -> np.ndarray:
+    """Each material's mass stopping power over water's, at the beamlet's initial energy."""
+    _, electrons, excitation_ev = MATERIALS.T
+    bethe = stopping_number(energy_mev, excitation_ev)
+    return electrons * bethe / bethe[WATER]
+
+
+class PublishedPhysics(Physics):
+    """A fixed cuboid of CT and projected fluence; for protons also WET and remaining range. No analytic dose."""
+
+    crops_image = False
+
+    def __init__(
+        self,
+        beam_model: PhotonBeamModel | ProtonBeamModel,
+        node_spacing_mm: tuple[float, float],
+        nodes: tuple[int, int, int],
+    ) -> None:
+        super().__init__()
+        self.beam_model, self.node_spacing_mm, self.nodes = beam_model, node_spacing_mm, nodes
+
+    def quantity_by_hu(self) -> np.ndarray:
+        return EVERY_HU - AIR_HU
+
+    def anatomy(self, values_zyx: Tensor, grid: Grid) -> Anatomy:
+        return Anatomy.of(values_zyx, grid, vacuum_voxels=0)
+
+    def forward(self, anatomy: Anatomy, beam: Beam) -> BeamView | None:
+        anchor_mm = beam.isocenter_mm if isinstance(beam, ControlPoint) else beam.target_mm
+        (planes, rows, slices), (depth_step_mm, height_step_mm) = self.nodes, self.node_spacing_mm
+        middle_slice = round(anatomy.grid.to_index(anchor_mm)[2] + 0.5)
+        lattice = Lattice(
+            BeamFrame(anchor_mm, beam.direction_xy),
+            Axis(-planes / 2 * depth_step_mm, depth_step_mm, planes),
+            Axis((1 - rows) / 2 * height_step_mm, height_step_mm, rows),
+            Axis(middle_slice - slices // 2, 1, slices),
+        )
+        above_air_hu = anatomy.field.on(lattice).clamp_(0, CT_SPAN_HU)
+        inputs = [above_air_hu / CT_SPAN_HU]
+        if isinstance(beam, ControlPoint):
+            mask = self._mask(beam, anatomy.device)
+            if not mask.any():
+                return None
+            return BeamView(lattice, [*inputs, _projected(mask, (1.0, 2.0), lattice, anatomy.grid)])
+
+        assert isinstance(self.beam_model, ProtonBeamModel)
+        steps_mm = height_step_mm, anatomy.grid.spacing_xyz_mm[2]
+        y_mm, z_mm = (
+            Axis((1 - count) / 2 * step_mm, step_mm, count).nodes(anatomy.device)
+            for count, step_mm in zip((rows, slices), steps_mm, strict=True)
+        )
+        spot = torch.exp(-(y_mm[:, None] ** 2 + z_mm**2) / (2 * self.beam_model.spot_mm(beam) ** 2))
+        wet_mm = depth_step_mm * _stopping(above_air_hu, beam).cumsum(0)
+        remaining_mm = 0.022 * beam.energy_mev**1.77 - wet_mm
+        inputs += [
+            _projected(spot, steps_mm, lattice, anatomy.grid),
+            (wet_mm / WET_UNIT_MM).clamp(0, 2),
+            (remaining_mm / WET_UNIT_MM).clamp(-2, 1),
+        ]
+        return BeamView(lattice, inputs, beam.energy_mev)
+
+    def _mask(self, point: ControlPoint, device: torch.device) -> Tensor:
+        """The aperture by (height, z), rasterised at 1 mm and resized to 2 mm along z with its ends aligned."""
+        travel_mm = (MASK_PIXELS // 2 - 1 - torch.arange(MASK_PIXELS, device=device))[:, None]
+        left, right = torch.tensor([point.left_mm, point.right_mm], device=device).round()
+        pixels = ((travel_mm >= left) & (travel_mm < right)).repeat_interleave(MASK_PIXELS // len(left), dim=1)
+        return functional.interpolate(pixels[None].float(), MASK_PIXELS // 2, mode="linear", align_corners=True)[0]
+
+
+def _stopping(above_air_hu: Tensor, beamlet: Beamlet) -> Tensor:
+    density = interpolate(torch.tensor(tissues().density_g_cm3(EVERY_HU)).to(above_air_hu), above_air_hu)
+    material = torch.bucketize(density, torch.tensor(MATERIALS[:-1, 0]).to(density))
+    return density * torch.tensor(stopping_factors(beamlet.energy_mev)).to(density)[material]
+
+
+def _projected(plane: Tensor, pixel_mm: tuple[float, float], lattice: Lattice, grid: Grid) -> Tensor:
+    """A centred picture in the anchor's plane, read bilinearly along the rays from the source to the nodes."""
+    shrink = SOURCE_MM / (SOURCE_MM + lattice.depth_mm.nodes(plane.device))
+    weights = []
+    offsets_mm = lattice.height_mm.nodes(plane.device), lattice.z_mm(grid, plane.device)
+    for offset_mm, step_mm, count in zip(offsets_mm, pixel_mm, plane.shape, strict=True):
+        position = (shrink[:, None] * offset_mm / step_mm + (count - 1) / 2)[..., None]
+        hat = (1 - (position - torch.arange(count, device=plane.device)).abs()).clamp_(min=0)
+        weights.append(hat * ((position >= 0) & (position < count - 1)))
+    return weights[0] @ (plane @ weights[1].mT)

@@ -1,0 +1,102 @@
+"""Labelled beams for training: simulated cases or the DoseRAD2026 folder, split by patient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beam3r.engine.patient import Patient
+from beam3r.engine.resampler import coverage
+from beam3r.errors import InputError
+from beam3r.evaluation.cases import Case, find_cases, map_path, read_on_grid
+from beam3r.evaluation.map_metrics import tissue_mask
+from beam3r.io.files import naming
+from beam3r.io.images import read_ct, read_image
+from beam3r.nets.model import DoseModel
+from beam3r.plan.beams import PlannedBeam
+from beam3r.simulation.labels import PHANTOM, VARIANT_SEPARATOR
+from beam3r.training.losses import Comparison, lean_loss, published_loss
+
+PATIENTS_IN_MEMORY = 64
+DOSE_SCALE_MAPS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    case: Case
+    planned: PlannedBeam
+
+    @property
+    def path(self) -> Path:
+        return map_path(self.case.folder / "dose", self.planned)
+
+    @property
+    def patient(self) -> str:
+        return self.case.name.split(VARIANT_SEPARATOR)[0]
+
+
+def find_labels(folders: Sequence[Path]) -> list[Label]:
+    """Every map that has been simulated so far. All must be of one particle."""
+    labels = [
+        Label(case, beam) for folder in folders for case in find_cases(folder, partial=True) for beam in case.beams
+    ]
+    for label in labels:
+        if (particle := label.planned.beam.particle) != labels[0].planned.beam.particle:
+            raise InputError(f"{label.case.plan_path}: a {particle} plan, unlike {labels[0].case.plan_path}")
+    return labels
+
+
+def split_by_patient(labels: list[Label], validation_share: float, seed: int) -> tuple[list[Label], list[Label]]:
+    """Training and validation labels. No patient is in both; phantoms always train."""
+    patients = sorted({label.patient for label in labels} - {PHANTOM})
+    count = min(int(np.ceil(validation_share * len(patients))), max(len(patients) - 1, 0))
+    held_out = set(np.random.default_rng(seed).permutation(patients)[:count])
+    return [x for x in labels if x.patient not in held_out], [x for x in labels if x.patient in held_out]
+
+
+def spread_evenly(labels: list[Label], most: int) -> list[Label]:
+    """A fixed random choice, because a stride through an arc would keep to a few angles."""
+    return [labels[index] for index in sorted(np.random.default_rng(0).permutation(len(labels))[:most])]
+
+
+def estimate_dose_scale_gy(labels: list[Label]) -> float:
+    """The largest dose in tissue, over a sample of the maps. In air the largest value would be noise."""
+    tissue = lru_cache(1)(lambda path: tissue_mask(read_ct(path).values_zyx))
+    chosen = spread_evenly(labels, DOSE_SCALE_MAPS)
+    return max(float((read_image(label.path).values_zyx * tissue(label.case.ct_path)).max()) for label in chosen)
+
+
+class Scorer:
+    """The loss of a model on a label, through the same path that computes dose for users."""
+
+    def __init__(self, model: DoseModel, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._patient = lru_cache(PATIENTS_IN_MEMORY)(self._prepare)
+
+    def _prepare(self, ct_path: Path) -> tuple[Patient, np.ndarray]:
+        ct = read_ct(ct_path)
+        with naming(ct_path), torch.no_grad():
+            patient = Patient(ct, self._model, self._device)
+        return patient, patient.upright(tissue_mask(ct.values_zyx))
+
+    def loss(self, label: Label, mirrored_axes: tuple[int, ...] = ()) -> Tensor | None:
+        """None for a beam that misses the patient."""
+        patient, tissue = self._patient(label.case.ct_path)
+        terms = self._model(patient.anatomy, label.planned.beam, mirrored_axes)
+        if (found := patient.dose(terms)) is None:
+            return None
+        start, predicted = found
+        box = tuple(slice(first, first + count) for first, count in zip(start, predicted.shape, strict=True))
+        dose_gy = patient.upright(read_on_grid(label.path, patient.grid))
+        in_box = (torch.tensor(np.ascontiguousarray(values[box])).to(predicted) for values in (dose_gy, tissue))
+        total = float(np.einsum("zyx,zyx->zy", dose_gy, tissue).sum())
+        pair = Comparison(label.planned.beam, predicted, next(in_box), next(in_box), total)
+        if self._model.config.preset == "lean":
+            return lean_loss(pair)
+        covered = patient.dose([coverage(terms[0])])
+        assert covered is not None
+        return published_loss(pair, covered[1] > 0.5, self._model.config.dose_scale_gy)

@@ -1,0 +1,63 @@
+"""The loss of one dose map, on the CT's grid."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beam3r.evaluation.map_metrics import HIGH_DOSE
+from beam3r.plan.beams import Beam
+
+AIR_WEIGHT = {"photon": 0.02, "proton": 0.2}  # Monte Carlo dose in air is far noisier than in tissue
+DEPTH_BIN_VOXELS = 2
+DEPTH_DOSE_WEIGHT, TOTAL_WEIGHT = 1.0, 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """A prediction and its label in the prediction's box (z, y, x), in Gy."""
+
+    beam: Beam
+    predicted: Tensor
+    label: Tensor
+    tissue: Tensor  # 1 in tissue and 0 in air
+    label_total: float  # over all tissue, in the box or not
+
+
+def lean_loss(pair: Comparison) -> Tensor:
+    """The root of a sum of squared errors: by voxel, along the depth dose, and in total.
+
+    Squares leave the fit unbiased by label noise. Scales come from the prediction, which has none.
+    """
+    predicted, error = pair.predicted.detach() * pair.tissue, pair.predicted - pair.label
+    peak = predicted.max().clamp(min=0.05 * float(pair.predicted.detach().max()) + 1e-12)
+    high = (predicted >= HIGH_DOSE * peak).count_nonzero().clamp(min=500)
+    in_tissue, air_weight = error * pair.tissue, AIR_WEIGHT[pair.beam.particle]
+    squares = (
+        1 - air_weight
+    ) * in_tissue.flatten() @ in_tissue.flatten() + air_weight * error.flatten() @ error.flatten()
+
+    y, x = (torch.arange(count, device=error.device) for count in error.shape[1:])
+    depth = (x * pair.beam.direction_xy[0] + y[:, None] * pair.beam.direction_xy[1]).flatten() / DEPTH_BIN_VOXELS
+    bins = (depth - depth.min()).long()
+    curve, curve_error = (
+        error.new_zeros(int(bins.max()) + 1).index_add(0, bins, values.sum(0).flatten())
+        for values in (predicted, in_tissue)
+    )
+    least = 30 * peak  # a beam that only brushes the patient has no depth dose to speak of
+    depth_dose = (curve_error / curve.max().clamp(min=least)).square().mean()
+    missing = curve_error.sum() - (pair.label_total - (pair.label * pair.tissue).sum())
+    total = (missing / curve.sum().clamp(min=20 * least)).square()
+    return (squares / (high * peak**2) + DEPTH_DOSE_WEIGHT * depth_dose + TOTAL_WEIGHT * total).sqrt()
+
+
+def published_loss(pair: Comparison, valid: Tensor, dose_scale_gy: float) -> Tensor:
+    """The losses of arXiv:2609.04747. `valid` marks the voxels of the box that the cuboid covers."""
+    predicted, label = (values * valid / dose_scale_gy for values in (pair.predicted, pair.label))
+    error, peak = predicted - label, label.max().clamp(min=np.finfo(np.float32).tiny)
+    mae = error[label >= HIGH_DOSE * peak].abs().mean().nan_to_num() / peak
+    if pair.beam.particle == "photon":
+        return error.square().mean() + 2e-4 * mae
+    negative = predicted.clamp(max=0).square().sum()
+    return (error.square().sum() + 1e-2 * negative) / valid.sum().clamp(min=1) + 1e-4 * mae

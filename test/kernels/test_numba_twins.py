@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from beam3r.kernels.fan import fan_depth
+from beam3r.kernels.paths import path_dose
+from beam3r.kernels.spline import sample
+from beam3r.kernels.sweep import sweep
+
+CASES = {
+    "spline": (sample, sample.example),
+    "fan": (fan_depth, fan_depth.example),
+    "paths": (path_dose, path_dose.example),
+    **{f"sweep along {axis}": (sweep, lambda axis=axis: sweep.example(axis)) for axis in range(3)},
+}
+
+
+def value_and_gradients(function, arguments):
+    value = function(*arguments)
+    inputs = [a for a in arguments if isinstance(a, torch.Tensor) and a.requires_grad]
+    upstream = torch.randn(value.shape, generator=torch.Generator().manual_seed(1))
+    return [value, *(torch.autograd.grad(value, inputs, upstream) if inputs else [])]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_twin_matches_its_definition_in_value_and_gradient(name):
+    operation, example = CASES[name]
+    expected = value_and_gradients(operation.plain, example())
+    for found, wanted in zip(value_and_gradients(operation.twin("cpu"), example()), expected, strict=True):
+        assert (found - wanted).norm() < 2e-5 * wanted.norm()  # float32 sums in another order
