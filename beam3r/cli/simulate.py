@@ -30,6 +30,7 @@ def simulate(
     phantoms: Annotated[int, typer.Option(min=0, help="Water and slab cases, in turn.")] = 0,
     maps: Annotated[int, typer.Option(min=1, help="Beams in each case.")] = 10,
     alter: Annotated[bool, typer.Option(help="Warp each CT and vary its tissues, as training wants.")] = True,
+    small_fields: Annotated[bool, typer.Option("--small-fields", help="Draw apertures of at most 5 cm.")] = False,
     noise: Annotated[bool, typer.Option(help="Also write noise/, as a reference wants.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="Seed of the cases and of the transport.")] = 0,
 ) -> None:
@@ -44,7 +45,7 @@ def simulate(
     """
     from beam3r.io.plans import read_plan
     from beam3r.simulation.geant4 import build_driver
-    from beam3r.simulation.labels import Simulation, draw_case, find_cts, simulate_case
+    from beam3r.simulation.labels import Drawing, Simulation, draw_case, find_cts, simulate_case
 
     simulation = Simulation(geant4, transport.value, int(histories), noise, seed)
     files = find_cts(cts or [])
@@ -63,6 +64,6 @@ def simulate(
         wanted += [(variant, path) for path in files for variant in range(variants)]
         with progress(len(wanted) * maps) as advance:
             for variant, path in sorted(wanted, key=lambda pair: pair[0]):  # a run cut short still has every patient
-                case = draw_case(labels, path, variant, particle.value, maps, alter, seed)
+                case = draw_case(labels, path, variant, Drawing(particle.value, maps, alter, small_fields, seed))
                 simulate_case(case, simulation, advance)
     log.info("%s: every map is simulated", labels)

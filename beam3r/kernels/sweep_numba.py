@@ -38,43 +38,47 @@ def _recur(flow: np.ndarray, gate: np.ndarray, before: np.ndarray, slices: int, 
 
 
 @jit
-def _add(out: np.ndarray, weight: float, values: np.ndarray) -> None:
-    for n in range(len(out)):
-        out[n] += weight * values[n]
-
-
-@jit
 def _forward(
     state: np.ndarray,
     density: np.ndarray,
     keep: np.ndarray,
     streams: np.ndarray,
-    slices: int,
-    axis: int,
+    layout: tuple[int, int, int],
     out: np.ndarray,
     flows: np.ndarray,
 ) -> None:
     """Planes are flattened. `flows` has either every plane, for the backward pass, or one as scratch."""
-    planes, cells = density.shape
+    (planes, cells), (slices, axis, ups) = density.shape, layout
     gate, before = np.empty(cells, np.float32), np.zeros((len(streams), cells), np.float32)
     started = np.zeros(planes, np.bool_)
     for step in range(planes):
         for s in range(len(streams)):
-            d = planes - 1 - step if axis == 0 and s % 2 else step
-            a0, a1, a2, b0, b1, b2, r0, r1, r2, loss_per_density, loss = streams[s]
+            d = planes - 1 - step if axis == 0 and s >= ups else step
+            f0, f1, f2, a0, a1, a2, b0, b1, b2, to_dose, loss_per_density, loss = streams[s]
             s0, s1, s2, rho, flow = state[0, d], state[1, d], state[2, d], density[d], flows[s, d % flows.shape[1]]
             for n in range(cells):
-                flow[n] = (rho[n] * a0 + b0) * s0[n] + (rho[n] * a1 + b1) * s1[n] + (rho[n] * a2 + b2) * s2[n]
+                flow[n] = f0 * s0[n] + f1 * s1[n] + f2 * s2[n]
                 gate[n] = float32(1) / (float32(1) + loss + rho[n] * loss_per_density)
-            _recur(flow, gate, before[s], slices, axis, s % 2 == 1)
-            for c, returned in enumerate((r0, r1, r2)):
+            _recur(flow, gate, before[s], slices, axis, s >= ups)
+            for c, (a, b) in enumerate(((a0, b0), (a1, b1), (a2, b2), (float32(0), to_dose))):
+                target, source, kept = out[c, d], state[c, d], keep[c] if c < len(keep) else float32(1)
                 if started[d]:
-                    _add(out[c, d], returned, flow)
-                else:
-                    target, source, kept = out[c, d], state[c, d], keep[c]
                     for n in range(cells):
-                        target[n] = kept * source[n] + returned * flow[n]
+                        target[n] += (a * rho[n] + b) * flow[n]
+                else:
+                    for n in range(cells):
+                        target[n] = kept * source[n] + (a * rho[n] + b) * flow[n]
             started[d] = True
+
+
+@jit
+def _dots(first: np.ndarray, second: np.ndarray, density: np.ndarray) -> tuple[float, float]:
+    """The sum of first x second, with and without the density as a weight."""
+    weighted = plain = float32(0)
+    for n in range(len(first)):
+        weighted += first[n] * second[n] * density[n]
+        plain += first[n] * second[n]
+    return weighted, plain
 
 
 @jit
@@ -82,79 +86,66 @@ def _backward(
     state: np.ndarray,
     density: np.ndarray,
     streams: np.ndarray,
-    slices: int,
-    axis: int,
+    layout: tuple[int, int, int],
     flows: np.ndarray,
     wanted: np.ndarray,
     state_gradient: np.ndarray,
 ) -> np.ndarray:
     """The adjoint of a flow obeys the same recurrence, run the other way."""
-    planes, cells = density.shape
+    (planes, cells), (slices, axis, ups) = density.shape, layout
     gate, adjoint = np.empty(cells, np.float32), np.empty(cells, np.float32)
     before, gradient = np.zeros((len(streams), cells), np.float32), np.zeros(streams.shape)
     for step in range(planes):
         for s in range(len(streams)):
-            d = planes - 1 - step if axis == 0 and s % 2 == 0 else step
-            r0, r1, r2, loss_per_density, loss = streams[s, 6:]
-            g0, g1, g2, rho, flow = wanted[0, d], wanted[1, d], wanted[2, d], density[d], flows[s, d]
+            d = planes - 1 - step if axis == 0 and s < ups else step
+            a0, a1, a2, b0, b1, b2, to_dose, loss_per_density, loss = streams[s, 3:]
+            g0, g1, g2, g3, rho, flow = wanted[0, d], wanted[1, d], wanted[2, d], wanted[3, d], density[d], flows[s, d]
             for n in range(cells):
-                adjoint[n] = r0 * g0[n] + r1 * g1[n] + r2 * g2[n]
+                plain = b0 * g0[n] + b1 * g1[n] + b2 * g2[n] + to_dose * g3[n]
+                adjoint[n] = plain + rho[n] * (a0 * g0[n] + a1 * g1[n] + a2 * g2[n])
+            for n in range(cells):
                 gate[n] = float32(1) / (float32(1) + loss + rho[n] * loss_per_density)
-            _recur(adjoint, gate, before[s], slices, axis, s % 2 == 0)
+            _recur(adjoint, gate, before[s], slices, axis, s < ups)
             for c in range(3):
-                source, upstream, target = state[c, d], wanted[c, d], state_gradient[c, d]
-                a, b = streams[s, c], streams[s, 3 + c]
-                per_density = plain = returned = float32(0)
+                source, target, feed, total = state[c, d], state_gradient[c, d], streams[s, c], float32(0)
                 for n in range(cells):
-                    per_density += adjoint[n] * source[n] * rho[n]
-                    plain += adjoint[n] * source[n]
-                    returned += upstream[n] * flow[n]
-                    target[n] += adjoint[n] * (rho[n] * a + b)
-                gradient[s, c] += per_density
-                gradient[s, 3 + c] += plain
-                gradient[s, 6 + c] += returned
-            per_density = plain = float32(0)
-            for n in range(cells):
-                per_density += adjoint[n] * flow[n] * rho[n]
-                plain += adjoint[n] * flow[n]
-            gradient[s, 9] -= per_density
-            gradient[s, 10] -= plain
+                    total += adjoint[n] * source[n]
+                    target[n] += adjoint[n] * feed
+                weighted, plain = _dots(wanted[c, d], flow, rho)
+                gradient[s, c] += total
+                gradient[s, 3 + c] += weighted
+                gradient[s, 6 + c] += plain
+            gradient[s, 9] += _dots(g3, flow, rho)[1]
+            weighted, plain = _dots(adjoint, flow, rho)
+            gradient[s, 10] -= weighted
+            gradient[s, 11] -= plain
     return gradient
 
 
-def _planes(tensor: Tensor) -> np.ndarray:
-    return array(tensor.flatten(-2))
+def _planes(*tensors: Tensor) -> list[np.ndarray]:
+    return [array(tensor.flatten(-2)) for tensor in tensors]
 
 
 class _Sweep(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, state: Tensor, density: Tensor, keep: Tensor, streams: Tensor, axis: int, save: bool
-    ) -> Tensor:
-        planes, rows, slices = density.shape
-        out, flows = torch.empty(state.shape), torch.empty(len(streams), planes if save else 1, rows, slices)
-        _forward(
-            *map(_planes, (state, density)), array(keep), array(streams), slices, axis, *map(_planes, (out, flows))
-        )
-        ctx.save_for_backward(state, density, keep, streams, flows)
-        ctx.axis = axis
+    def forward(ctx: Any, layout: tuple[int, int, int], save: bool, *tensors: Tensor) -> Tensor:
+        state, density, keep, streams = tensors
+        out, flows = torch.empty(state.shape), torch.empty(len(streams), len(density) if save else 1, *density.shape[1:])
+        _forward(*_planes(state, density), array(keep), array(streams), layout, *_planes(out, flows))
+        ctx.save_for_backward(*tensors, flows)
+        ctx.layout = layout
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         state, density, keep, streams, flows = ctx.saved_tensors
         wanted = gradients[0].contiguous()
-        state_gradient = keep[:, None, None, None] * wanted
-        stream_gradient = _backward(
-            *map(_planes, (state, density)),
-            array(streams),
-            density.shape[2],
-            ctx.axis,
-            *map(_planes, (flows, wanted, state_gradient)),
-        )
-        keep_gradient = torch.stack([g.flatten() @ s.flatten() for g, s in zip(wanted, state, strict=True)])
-        return state_gradient, None, keep_gradient, torch.from_numpy(stream_gradient).float(), None, None
+        by_state = torch.cat([keep, keep.new_ones(1)])[:, None, None, None] * wanted
+        by_stream = _backward(*_planes(state, density), array(streams), ctx.layout, *_planes(flows, wanted, by_state))
+        by_keep = torch.stack([wanted[c].flatten() @ state[c].flatten() for c in range(len(keep))])
+        return None, None, by_state, None, by_keep, torch.from_numpy(by_stream).float()
 
 
-def sweep_streams(state: Tensor, density: Tensor, keep: Tensor, streams: Tensor, axis: int) -> Tensor:
-    return _Sweep.apply(state, density, keep, streams, axis, wants_gradient(state, keep, streams))
+def sweep_streams(state: Tensor, density: Tensor, keep: Tensor, streams: Tensor, axis: int, ups: int) -> Tensor:
+    layout = density.shape[2], axis, ups
+    return _Sweep.apply(layout, wants_gradient(state, keep, streams), state, density, keep, streams)

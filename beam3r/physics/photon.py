@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from beam3r.geometry.grid import Grid
 from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
 from beam3r.kernels.fan import fan_depth
-from beam3r.physics.electrons import ElectronTransport
+from beam3r.kernels.sweep import GROUPS
+from beam3r.physics.electrons import SHORT, ElectronTransport
 from beam3r.physics.scatter import POOL, Scatter, coarsened
 from beam3r.physics.tissue import AIR_HU, tissues
 from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, sharpened
@@ -20,6 +21,7 @@ GY_PER_PHOTON_PER_CM2 = 6e-12  # about the collision kerma of a 6 MV spectrum in
 MARGIN_MM = 18.0  # around the field, for the electrons that leave it
 TAPER_MM = 9.0
 SKIN_MM = 5.0
+FLUENCE_PER_SHORT_GROUP = 3.5  # makes it about one at the isocentre in vacuum
 NODE_MULTIPLE, LEAST_NODES = 2 * POOL, 16
 
 
@@ -29,10 +31,12 @@ class PhotonPhysics(Physics):
     def __init__(self, beam_model: PhotonBeamModel, node_spacing_mm: tuple[float, float]) -> None:
         super().__init__()
         self.beam_model, self.node_spacing_mm = beam_model, node_spacing_mm
-        # Three spectral groups, from soft to hard: attenuation and its hardening, both per 200 mm of water.
-        self.spectrum = nn.Parameter(torch.tensor([[1.5, 1.0, 0.7], [0.1, 0.05, 0.02]]).flatten())
+        # For each electron group, and for energy left on the spot: the logarithm of its share, and its attenuation
+        # and hardening per 200 mm of water.
+        spectrum = [[-1.3, 1.1, 0.1], [-1.2, 0.85, 0.1], [-1.7, 0.7, 0.05], [-1.7, 1.4, 0.1]]
+        self.spectrum = nn.Parameter(torch.tensor(spectrum).flatten())
         # Widths of the leaf edges in mm, then the sharpening along height and depth.
-        self.edges = nn.Parameter(torch.tensor([0.65, 0.2, 0.18, 0.1]))
+        self.edges = nn.Parameter(torch.tensor([0.65, 0.1, 0.18, 0.1]))
         self.electrons = ElectronTransport()
         self.scatter = Scatter()
 
@@ -60,18 +64,20 @@ class PhotonPhysics(Physics):
 
         height_mm, z_mm = lattice.height_mm.nodes(device), lattice.z_mm(anatomy.grid, device)
         aperture = self._aperture(torch.from_numpy(openings_mm).to(scale), scale, height_mm, z_mm)
-        attenuation, hardening = self.spectrum.view(2, -1, 1)
-        hardened = crossed.square().div_(crossed + 2)
-        exponents = torch.cat([-attenuation, hardening], dim=1) @ torch.stack([crossed, hardened]).flatten(1)
-        fluence = exponents.exp_().view(-1, *lattice.shape) * aperture
+        log_share, attenuation, hardening = self.spectrum.view(-1, 3, 1).unbind(1)
+        paths = torch.stack([crossed, crossed.square().div_(crossed + 2)]).flatten(1)
+        surviving = torch.addmm(log_share, torch.cat([-attenuation, hardening], dim=1), paths).exp_()
+        released = surviving.view(-1, *lattice.shape) * aperture
+        fluence = FLUENCE_PER_SHORT_GROUP * released[SHORT].detach()
+        released[:GROUPS] *= density
 
-        primary = sharpened(self.electrons(fluence, density), self.edges[3], axis=0)
-        far = self.scatter(anatomy, lattice, fluence[1], density)
+        primary = sharpened(self.electrons(released, density), self.edges[3], axis=0)
+        far = self.scatter(anatomy, lattice, fluence, density)
         unit_gy = GY_PER_PHOTON_PER_CM2 * self.beam_model.photons_per_cm2
         window_gy = unit_gy * _taper(height_mm)[:, None] * _taper(z_mm)
         analytic = primary * window_gy
-        background = 0.1 * fluence[1].detach().amax((1, 2), keepdim=True) * window_gy
-        inputs = [density - 0.6, 2 * primary, 2 * fluence[1]]
+        background = 0.1 * fluence.amax((1, 2), keepdim=True) * window_gy
+        inputs = [density - 0.6, 2 * primary, 2 * fluence]
         far_gy = Term(far.lattice, unit_gy * far.coefficients)
         return BeamView(lattice, inputs, analytic=analytic, corrections=(analytic, background), far=far_gy)
 

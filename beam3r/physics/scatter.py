@@ -10,20 +10,21 @@ from beam3r.geometry.grid import Grid, as_index, as_vector
 from beam3r.geometry.lattice import Axis, Lattice
 from beam3r.physics.view import Anatomy, Spline, Term, gaussian, perceptron
 
-POOL = 4  # fine cells along each side of a coarse one
+BLOCK = 6  # voxels along each side of a far-field cell
+POOL = 4  # nodes of the near lattice along each side of a source cell
 REACH_MM = 260.0  # beyond the field; scatter has fallen below 1e-4 of the peak by then
-NEIGHBOURHOODS_MM = (16.0, 45.0)
+NEIGHBOURHOODS_MM = (18.0, 45.0)
 # Gaussian lobes before fitting: share of the primary dose, width and forward shift in mm, and whether fed by lung only.
 LOBES = ((0.03, 8, 8, 0), (0.06, 16, 20, 0), (0.12, 32, 35, 0), (0.15, 60, 40, 0), (0.1, 110, 20, 0), (0.2, 22, 15, 1))
 
 
 def coarsened(values_zyx: Tensor, grid: Grid) -> Spline:
     """Block averages, with a block of vacuum around each slice. As coefficients they are smoothed once more."""
-    padding = [amount for count in grid.shape_zyx[::-1] for amount in (POOL, POOL + -count % POOL)]
-    blocks = functional.avg_pool3d(functional.pad(values_zyx, [*padding[:4], 0, padding[5] - POOL])[None], POOL)[0]
-    centre = (POOL - 1) / 2
-    spacing_mm = as_vector([POOL * step for step in grid.spacing_xyz_mm])
-    origin_mm = as_vector(grid.to_mm([centre - POOL, centre - POOL, centre]))
+    padding = [amount for count in grid.shape_zyx[::-1] for amount in (BLOCK, BLOCK + -count % BLOCK)]
+    blocks = functional.avg_pool3d(functional.pad(values_zyx, [*padding[:4], 0, padding[5] - BLOCK])[None], BLOCK)[0]
+    centre = (BLOCK - 1) / 2
+    spacing_mm = as_vector([BLOCK * step for step in grid.spacing_xyz_mm])
+    origin_mm = as_vector(grid.to_mm([centre - BLOCK, centre - BLOCK, centre]))
     return Spline(Grid(as_index(blocks.shape), spacing_mm, origin_mm), blocks.permute(1, 2, 0).contiguous())
 
 
@@ -58,9 +59,9 @@ class Scatter(nn.Module):
             )
             for body_mm, axis in zip(in_beam_mm.T, (near.depth_mm, near.height_mm), strict=True)
         )
-        first = max((near.slices.start - REACH_MM / slice_mm) // POOL, -2)
-        blocks = Axis.covering(first, min((near.slices.end + REACH_MM / slice_mm) // POOL, grid.shape_zyx[0] + 1), 1)
-        far = Lattice(near.frame, depth_mm, height_mm, Axis(POOL * blocks.start + (POOL - 1) / 2, POOL, blocks.count))
+        first = max((near.slices.start - REACH_MM / slice_mm) // BLOCK, -2)
+        blocks = Axis.covering(first, min((near.slices.end + REACH_MM / slice_mm) // BLOCK, grid.shape_zyx[0] + 1), 1)
+        far = Lattice(near.frame, depth_mm, height_mm, Axis(BLOCK * blocks.start + (BLOCK - 1) / 2, BLOCK, blocks.count))
         around = anatomy.coarse.on(Lattice(near.frame, depth_mm, height_mm, blocks))
 
         released, pooled_density = _pooled(fluence * density), _pooled(density)

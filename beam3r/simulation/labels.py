@@ -34,6 +34,15 @@ class Simulation:
     seed: int
 
 
+@dataclass(frozen=True)
+class Drawing:
+    particle: Particle
+    maps: int  # in each case
+    altered: bool
+    small_fields: bool
+    seed: int
+
+
 def _generator(seed: int, *names: str) -> np.random.Generator:
     """Each case and map has its own stream, so that a resumed run draws what a whole one would have."""
     return np.random.default_rng([seed, *(zlib.crc32(name.encode()) for name in names)])
@@ -58,22 +67,20 @@ def case_name(ct_path: Path | None, variant: int) -> str:
     return f"{ct_path.name.split('.')[0] if ct_path else PHANTOM}{VARIANT_SEPARATOR}{variant:03d}"
 
 
-def draw_case(
-    root: Path, ct_path: Path | None, variant: int, particle: Particle, maps: int, altered: bool, seed: int
-) -> Path:
+def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) -> Path:
     """Write the image and plan of one variant of a CT, or of a phantom, unless they exist."""
     case = root / case_name(ct_path, variant)
     plan_path = case / f"{case.name}.json"
     if not plan_path.exists():
-        rng = _generator(seed, case.name, particle)
+        particle, rng = drawing.particle, _generator(drawing.seed, case.name, drawing.particle)
         if ct_path:
             masked = (variant + zlib.crc32(ct_path.name.encode())) % RAW_EVERY != 0
-            ct = patient_variant(read_ct(ct_path), particle, rng, masked, altered)
+            ct = patient_variant(read_ct(ct_path), particle, rng, masked, drawing.altered)
         else:
             ct = phantom(particle, rng, slabs=variant % 2 == 1)
         (case / "image").mkdir(parents=True, exist_ok=True)
         write_image(case / "image/ct.mha", ct)
-        write_plan(plan_path, draw_beams(ct, particle, maps, rng))
+        write_plan(plan_path, draw_beams(ct, particle, drawing.maps, drawing.small_fields, rng))
     return case
 
 

@@ -22,7 +22,9 @@ from beam3r.simulation.labels import PHANTOM, VARIANT_SEPARATOR
 from beam3r.training.losses import Comparison, lean_loss, published_loss
 
 PATIENTS_IN_MEMORY = 64
-DOSE_SCALE_MAPS = 100
+DOSE_SCALE_MAPS = 40
+LABEL_CACHE_BYTES = 5 * 2**30
+NEAR_FLOOR = 0.01  # of the dose scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,27 +78,41 @@ class Scorer:
     def __init__(self, model: DoseModel, device: torch.device) -> None:
         self._model, self._device = model, device
         self._patient = lru_cache(PATIENTS_IN_MEMORY)(self._prepare)
+        self._cache: dict[Label, tuple[Tensor, float]] = {}
+        self._cached_bytes = 0
 
-    def _prepare(self, ct_path: Path) -> tuple[Patient, np.ndarray]:
+    def _prepare(self, ct_path: Path) -> tuple[Patient, Tensor]:
         ct = read_ct(ct_path)
         with naming(ct_path), torch.no_grad():
             patient = Patient(ct, self._model, self._device)
-        return patient, patient.upright(tissue_mask(ct.values_zyx))
+        return patient, torch.from_numpy(patient.upright(tissue_mask(ct.values_zyx)).copy())
 
-    def loss(self, label: Label, mirrored_axes: tuple[int, ...] = ()) -> Tensor | None:
-        """None for a beam that misses the patient."""
+    def _dose(self, label: Label, patient: Patient, tissue: Tensor) -> tuple[Tensor, float]:
+        """The label in half precision, in units of the dose scale, and its total over tissue in Gy."""
+        if label in self._cache:
+            return self._cache[label]
+        dose_gy = torch.from_numpy(patient.upright(read_on_grid(label.path, patient.grid)).astype(np.float32, order="C"))
+        scaled = (dose_gy / self._model.config.dose_scale_gy).clamp_(max=torch.finfo(torch.half).max).half()
+        found = scaled, float((dose_gy * tissue).sum())
+        if self._cached_bytes < LABEL_CACHE_BYTES:  # labels come round in turn, so evicting would only churn
+            self._cache[label] = found
+            self._cached_bytes += scaled.nbytes
+        return found
+
+    def loss(self, label: Label, mirrored_axes: tuple[int, ...] = (), near_only: bool = False) -> Tensor | None:
+        """None for a beam that misses the patient. `near_only` leaves out the faint far field, which is most voxels."""
         patient, tissue = self._patient(label.case.ct_path)
+        scale_gy = self._model.config.dose_scale_gy
         terms = self._model(patient.anatomy, label.planned.beam, mirrored_axes)
-        if (found := patient.dose(terms)) is None:
+        if (found := patient.dose(terms, NEAR_FLOOR * scale_gy * near_only)) is None:
             return None
         start, predicted = found
         box = tuple(slice(first, first + count) for first, count in zip(start, predicted.shape, strict=True))
-        dose_gy = patient.upright(read_on_grid(label.path, patient.grid))
-        in_box = (torch.tensor(np.ascontiguousarray(values[box])).to(predicted) for values in (dose_gy, tissue))
-        total = float(np.einsum("zyx,zyx->zy", dose_gy, tissue).sum())
-        pair = Comparison(label.planned.beam, predicted, next(in_box), next(in_box), total)
+        scaled, total_gy = self._dose(label, patient, tissue)
+        dose_gy = scaled[box].to(predicted).mul_(scale_gy)
+        pair = Comparison(label.planned.beam, predicted, dose_gy, tissue[box].to(predicted), None if near_only else total_gy)
         if self._model.config.preset == "lean":
             return lean_loss(pair)
         covered = patient.dose([coverage(terms[0])])
         assert covered is not None
-        return published_loss(pair, covered[1] > 0.5, self._model.config.dose_scale_gy)
+        return published_loss(pair, covered[1] > 0.5, scale_gy)

@@ -22,7 +22,11 @@ class Comparison:
     predicted: Tensor
     label: Tensor
     tissue: Tensor  # 1 in tissue and 0 in air
-    label_total: float  # over all tissue, in the box or not
+    label_total: float | None  # over all tissue, if the box is meant to hold the whole dose
+
+
+def _square_sum(values: Tensor) -> Tensor:
+    return values.flatten() @ values.flatten()
 
 
 def lean_loss(pair: Comparison) -> Tensor:
@@ -34,10 +38,7 @@ def lean_loss(pair: Comparison) -> Tensor:
     peak = predicted.max().clamp(min=0.05 * float(pair.predicted.detach().max()) + 1e-12)
     high = (predicted >= HIGH_DOSE * peak).count_nonzero().clamp(min=500)
     in_tissue, air_weight = error * pair.tissue, AIR_WEIGHT[pair.beam.particle]
-    squares = (
-        1 - air_weight
-    ) * in_tissue.flatten() @ in_tissue.flatten() + air_weight * error.flatten() @ error.flatten()
-
+    squares = (1 - air_weight) * _square_sum(in_tissue) + air_weight * _square_sum(error)
     y, x = (torch.arange(count, device=error.device) for count in error.shape[1:])
     depth = (x * pair.beam.direction_xy[0] + y[:, None] * pair.beam.direction_xy[1]).flatten() / DEPTH_BIN_VOXELS
     bins = (depth - depth.min()).long()
@@ -47,7 +48,9 @@ def lean_loss(pair: Comparison) -> Tensor:
     )
     least = 30 * peak  # a beam that only brushes the patient has no depth dose to speak of
     depth_dose = (curve_error / curve.max().clamp(min=least)).square().mean()
-    missing = curve_error.sum() - (pair.label_total - (pair.label * pair.tissue).sum())
+    missing = curve_error.sum()
+    if pair.label_total is not None:
+        missing = missing - (pair.label_total - pair.label.flatten() @ pair.tissue.flatten())
     total = (missing / curve.sum().clamp(min=20 * least)).square()
     return (squares / (high * peak**2) + DEPTH_DOSE_WEIGHT * depth_dose + TOTAL_WEIGHT * total).sqrt()
 

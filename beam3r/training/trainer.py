@@ -25,6 +25,7 @@ CHECKPOINT_STEPS = 100
 VALIDATION_MAPS = 200
 LEAN_VALIDATIONS = 4  # in a run; paper validates once an epoch, as its schedule needs
 CLIP_NORM = 1.0
+NEAR_ONLY_SHARE = 0.75  # of the steps; the far field has few parameters, and costs as much as the rest
 
 log = logging.getLogger("beam3r")
 
@@ -96,7 +97,7 @@ class Trainer:
             epoch, index = divmod(draw, len(self.training))
             mirrored = tuple(axis for axis in symmetric_axes(self.model.config) if rng.random() < 0.5)
             label = self.training[self._order(epoch)[index]]
-            if (loss := self.scorer.loss(label, mirrored)) is not None:
+            if (loss := self.scorer.loss(label, mirrored, near_only=rng.random() < NEAR_ONLY_SHARE)) is not None:
                 if not loss.isfinite():
                     raise InputError(f"{label.path}: the loss is not finite at step {self.step}; lower --learning-rate")
                 (loss / batch).backward()
