@@ -16,12 +16,13 @@ def interpolate(table: Tensor, position: Tensor) -> Tensor:
 def follow_paths(thickness: Tensor, fluence: Tensor, shifts: Tensor, table: Tensor) -> Tensor:
     """Send the whole beam down each path, and sum what it leaves at each node (depth, height, slice).
 
-    On path m, the ray that enters at a node with `fluence` (height, slice) is `shifts[m, d]` whole nodes from it
-    in plane d. There it leaves fluence x `table` at the `thickness` that it has crossed up to the cell's middle.
+    `fluence` (height, slice) has one ray an entry, and may be smaller than a plane. On path m, ray (j, k) is at
+    node (j, k) + `shifts[m, d]` in plane d. There it leaves fluence x `table` at the `thickness` that it has crossed
+    up to the cell's middle.
     Outside the lattice it crosses the nearest cell and leaves nothing. `fluence` gets no gradient.
     """
     planes, rows, slices = thickness.shape
-    plane, row, column = (torch.arange(count, device=thickness.device) for count in thickness.shape)
+    plane, row, column = (torch.arange(count, device=thickness.device) for count in (planes, *fluence.shape))
     total = thickness.new_zeros(thickness.numel())
     for path in shifts.long():
         at_row, at_column = (row + path[:, :1])[:, :, None], (column + path[:, 1:])[:, None]
@@ -38,7 +39,7 @@ def _example() -> tuple[Tensor, Tensor, Tensor, Tensor]:
     thickness = 5 * torch.rand(23, 19, 7, generator=generator) - 0.5
     shifts = torch.randint(-1, 2, (5, 23, 2), generator=generator).cumsum(1).int()
     table = torch.sin(torch.arange(41) / 9) + 1
-    return thickness.requires_grad_(), torch.rand(19, 7, generator=generator), shifts, table.requires_grad_()
+    return thickness.requires_grad_(), torch.rand(17, 5, generator=generator), shifts, table.requires_grad_()
 
 
 path_dose = Operation(follow_paths, _example, {"cpu": "paths_numba"})

@@ -15,12 +15,12 @@ def _landing(
     shift: np.ndarray, rows: int, slices: int, fluence: np.ndarray, node: np.ndarray, weight: np.ndarray
 ) -> None:
     """Each ray's node in a flattened plane, and its fluence if that node is really its own."""
-    for j in range(rows):
+    for j in range(fluence.shape[0]):
         row = min(max(j + shift[0], 0), rows - 1)
-        for k in range(slices):
+        for k in range(fluence.shape[1]):
             column = min(max(k + shift[1], 0), slices - 1)
-            node[j * slices + k] = row * slices + column
-            weight[j * slices + k] = fluence[j, k] if row == j + shift[0] and column == k + shift[1] else 0
+            node[j * fluence.shape[1] + k] = row * slices + column
+            weight[j * fluence.shape[1] + k] = fluence[j, k] if row == j + shift[0] and column == k + shift[1] else 0
 
 
 @jit
@@ -36,10 +36,9 @@ def _locate(depth: float, entries: int) -> tuple[int, float]:
 
 
 @jit
-def _forward(
-    thickness: np.ndarray, fluence: np.ndarray, shifts: np.ndarray, table: np.ndarray, out: np.ndarray
-) -> None:
-    rows, slices = fluence.shape
+def _forward(volume: np.ndarray, fluence: np.ndarray, shifts: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    _, rows, slices = volume.shape
+    thickness = volume.reshape(-1, rows * slices)
     node, weight = np.empty(fluence.size, np.uint32), np.empty(fluence.size, np.float32)
     middle, index = np.empty_like(weight), np.empty_like(node)
     slope = table[1:] - table[:-1]
@@ -61,11 +60,16 @@ def _forward(
 
 @jit
 def _backward(
-    thickness: np.ndarray, fluence: np.ndarray, shifts: np.ndarray, table: np.ndarray, wanted: np.ndarray
+    volume: np.ndarray, fluence: np.ndarray, shifts: np.ndarray, table: np.ndarray, wanted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    rows, slices = fluence.shape
+    _, rows, slices = volume.shape
+    thickness = volume.reshape(-1, rows * slices)
     node, weight = np.empty(fluence.size, np.uint32), np.empty(fluence.size, np.float32)
-    pull, thickness_gradient, table_gradient = np.empty_like(thickness), np.zeros_like(thickness), np.zeros(len(table))
+    pull, thickness_gradient, table_gradient = (
+        np.empty((len(thickness), fluence.size), np.float32),
+        np.zeros_like(thickness),
+        np.zeros(len(table)),
+    )
     for path in shifts:
         depth, later = np.zeros_like(weight), np.zeros_like(weight)
         for d in range(len(thickness)):
@@ -93,13 +97,13 @@ class _Follow(torch.autograd.Function):
     def forward(ctx: Any, thickness: Tensor, *others: Tensor) -> Tensor:
         ctx.save_for_backward(thickness, *others)
         out = torch.zeros(thickness.shape)
-        _forward(array(thickness.flatten(1)), *map(array, others), out.flatten(1).numpy())
+        _forward(array(thickness), *map(array, others), out.flatten(1).numpy())
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, Tensor]:
         thickness, *others = ctx.saved_tensors
-        by_cell, by_entry = _backward(*map(array, (thickness.flatten(1), *others, gradients[0].flatten(1))))
+        by_cell, by_entry = _backward(*map(array, (thickness, *others, gradients[0].flatten(1))))
         return torch.from_numpy(by_cell).view(thickness.shape), None, None, torch.from_numpy(by_entry).float()
 
 

@@ -70,6 +70,13 @@ class ElectronTransport(nn.Module):
             collision_rate, turn_rate = rates.exp().chunk(2, dim=1)
             collided = collision_rate * collisions.softmax(1)
             to_dose = collision_rate if last else collided[:, GROUPS:]
-            streams = [shares[:-1], collided[:, :GROUPS], turn_rate * turns.softmax(1), to_dose, collision_rate, turn_rate]
+            streams = [
+                shares[:-1],
+                collided[:, :GROUPS],
+                turn_rate * turns.softmax(1),
+                to_dose,
+                collision_rate,
+                turn_rate,
+            ]
             state = sweep(state, density, shares[-1], torch.cat(streams, dim=1), stage.axis, len(stage.up))
         return state[GROUPS]

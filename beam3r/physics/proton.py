@@ -19,7 +19,8 @@ from beam3r.plan.beams import Beamlet
 
 GY_PER_MEV_PER_MM3 = 1.602176634e-7  # of water
 REFERENCE_MEV = 80.0  # the patient holds stopping powers at this energy
-PATHS = 32
+PATHS = 128
+FAINTEST_RAY = 2e-3  # of the spot's peak fluence
 CORE_SIGMAS, WIDEST_CORE_MM = 3.3, 54.0
 SKIN_MM, PAST_RANGE_MM = 4.0, 8.0
 HALO_REACH_MM, HALO_STEP_MM, HALO_SLICE_STEP = 76.0, 4.0, 2
@@ -191,13 +192,14 @@ class ProtonPhysics(Physics):
         thickness = rays.stopping * (factors * (step_mm / STEP_MM)).gather(1, knot.flatten(1)).view(knot.shape)
         thickness[0] += self.beam_model.upstream_wet_mm / STEP_MM
 
-        across, along = rays.profiles
-        left = path_dose(thickness, across[:, None] * along, shifts, curve.dose_mev_per_mm)
-        moved = []
+        profiles, starts, moved = [], [], []
         for profile, shift in zip(rays.profiles, shifts.unbind(2), strict=True):
-            count = len(profile)
-            windows = nn.functional.pad(profile, (count, count)).unfold(0, count, 1)
+            lit, count = (profile > FAINTEST_RAY).nonzero(), len(profile)
+            starts.append(int(lit[0]))
+            profiles.append(profile[starts[-1] : int(lit[-1]) + 1])
+            windows = nn.functional.pad(profile * (profile > FAINTEST_RAY), (count, count)).unfold(0, count, 1)
             moved.append(windows[(count - shift.T).clamp(0, 2 * count)])
+        left = path_dose(thickness, torch.outer(*profiles), shifts + shifts.new_tensor(starts), curve.dose_mev_per_mm)
         return left / (moved[0].mT @ moved[1] + 1e-8)
 
     def _plane_features(

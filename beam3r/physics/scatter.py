@@ -61,7 +61,9 @@ class Scatter(nn.Module):
         )
         first = max((near.slices.start - REACH_MM / slice_mm) // BLOCK, -2)
         blocks = Axis.covering(first, min((near.slices.end + REACH_MM / slice_mm) // BLOCK, grid.shape_zyx[0] + 1), 1)
-        far = Lattice(near.frame, depth_mm, height_mm, Axis(BLOCK * blocks.start + (BLOCK - 1) / 2, BLOCK, blocks.count))
+        far = Lattice(
+            near.frame, depth_mm, height_mm, Axis(BLOCK * blocks.start + (BLOCK - 1) / 2, BLOCK, blocks.count)
+        )
         around = anatomy.coarse.on(Lattice(near.frame, depth_mm, height_mm, blocks))
 
         released, pooled_density = _pooled(fluence * density), _pooled(density)
