@@ -1,4 +1,4 @@
-"""The beam's-eye view: a frame, a lattice of nodes in it, and the packing of that lattice for the network."""
+"""The beam's-eye view: a frame, and a lattice of nodes in it."""
 
 import math
 from dataclasses import dataclass
@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from beam3r.geometry.grid import Grid, Vector
-
-PHASES = 4
 
 
 @dataclass(frozen=True)
@@ -94,19 +92,3 @@ class Lattice:
     def z_mm(self, grid: Grid, device: torch.device) -> Tensor:
         """Each plane's z above the anchor."""
         return (self.slices.nodes(device) - self.anchor_slice(grid)) * grid.spacing_xyz_mm[2]
-
-
-def pack(channels: list[Tensor]) -> Tensor:
-    """Fold 2 x 2 nodes of depth and height into channels: (depth / 2, 4 x channel, height / 2, slice).
-
-    Node (i, j) becomes phase 2 (i mod 2) + (j mod 2). Channels are last in memory, as the convolutions want.
-    """
-    phases = [channel[i::2, j::2] for channel in channels for i in (0, 1) for j in (0, 1)]
-    return torch.stack(phases, dim=-1).permute(0, 3, 1, 2)
-
-
-def unpack(packed: Tensor) -> Tensor:
-    """The inverse of `pack`, as one tensor (channel, depth, height, slice)."""
-    planes, channels, rows, slices = packed.shape
-    phased = packed.unflatten(1, (channels // PHASES, 2, 2)).permute(1, 0, 2, 4, 3, 5)
-    return phased.reshape(-1, 2 * planes, 2 * rows, slices)

@@ -6,6 +6,7 @@ from torch import Tensor
 from beam3r.kernels.dispatch import Operation
 
 GROUPS = 3  # of electrons; the state holds each group's energy per volume, and then the dose
+STREAMS = 4  # at most
 # The columns of a stream's row of weights.
 FEED, RETURN_PER_DENSITY, RETURN, LOSS_PER_DENSITY, LOSS = slice(0, 3), slice(3, 6), slice(6, 10), 10, 11
 
@@ -18,7 +19,7 @@ def sweep_streams(state: Tensor, density: Tensor, keep: Tensor, streams: Tensor,
         flow = (flow of the cell before + feed . groups) / (1 + density x loss per density + loss)
 
     The groups become keep x groups + (density x return per density + return) x flow, summed over the flows.
-    The dose grows by the last return weight x flow.
+    The dose grows by the last return weight x flow. When no gradient is wanted, `state` may be overwritten.
     """
     density, groups = density.detach(), state[:GROUPS]
     result = torch.cat([keep[:, None, None, None] * groups, state[GROUPS:]])
@@ -43,4 +44,4 @@ def _example(axis: int = 1) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int]:
     return state.requires_grad_(), density, keep.requires_grad_(), streams.requires_grad_(), axis, 2
 
 
-sweep = Operation(sweep_streams, _example, {"cpu": "sweep_numba"})
+sweep = Operation(sweep_streams, _example, {"cpu": "sweep_numba", "cuda": "sweep_triton"})

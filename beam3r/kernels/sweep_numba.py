@@ -1,14 +1,17 @@
 """Electron streams for the CPU, a plane at a time so that the work stays in the cache."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numba import float32, uint64
 from torch import Tensor
+from torch.nn import functional
 
 from beam3r.kernels.dispatch import wants_gradient
 from beam3r.kernels.jit import array, jit
+from beam3r.kernels.sweep import STREAMS
 
 
 @jit
@@ -38,37 +41,49 @@ def _recur(flow: np.ndarray, gate: np.ndarray, before: np.ndarray, slices: int, 
 
 
 @jit
+def _flow(state: np.ndarray, d: int, rho: np.ndarray, weights: np.ndarray, flow: np.ndarray, gate: np.ndarray) -> None:
+    f0, f1, f2, loss_per_density, loss = weights[0], weights[1], weights[2], weights[10], weights[11]
+    s0, s1, s2 = state[0, d], state[1, d], state[2, d]
+    for n in range(len(flow)):
+        flow[n] = f0 * s0[n] + f1 * s1[n] + f2 * s2[n]
+        gate[n] = float32(1) / (float32(1) + loss + rho[n] * loss_per_density)
+
+
+@jit
 def _forward(
     state: np.ndarray,
     density: np.ndarray,
     keep: np.ndarray,
     streams: np.ndarray,
     layout: tuple[int, int, int],
-    out: np.ndarray,
-    flows: np.ndarray,
+    flows: tuple[np.ndarray, ...],
 ) -> None:
-    """Planes are flattened. `flows` has either every plane, for the backward pass, or one as scratch."""
+    """In place, on flattened planes, for four streams. Each flow has either every plane, or one as scratch."""
     (planes, cells), (slices, axis, ups) = density.shape, layout
-    gate, before = np.empty(cells, np.float32), np.zeros((len(streams), cells), np.float32)
-    started = np.zeros(planes, np.bool_)
-    for step in range(planes):
-        for s in range(len(streams)):
-            d = planes - 1 - step if axis == 0 and s >= ups else step
-            f0, f1, f2, a0, a1, a2, b0, b1, b2, to_dose, loss_per_density, loss = streams[s]
-            s0, s1, s2, rho, flow = state[0, d], state[1, d], state[2, d], density[d], flows[s, d % flows.shape[1]]
-            for n in range(cells):
-                flow[n] = f0 * s0[n] + f1 * s1[n] + f2 * s2[n]
-                gate[n] = float32(1) / (float32(1) + loss + rho[n] * loss_per_density)
+    gate, before = np.empty(cells, np.float32), np.zeros((STREAMS, cells), np.float32)
+    ahead = ups if axis == 0 else STREAMS  # streams from this one on run against the planes' order, so go first
+    for d in range(planes - 1, -1, -1):
+        for s in range(ahead, STREAMS):
+            if streams[s].any():
+                _flow(state, d, density[d], streams[s], flows[s][d], gate)
+                _recur(flows[s][d], gate, before[s], slices, axis, True)
+    for d in range(planes):
+        rho = density[d]
+        for s in range(ahead):
+            flow = flows[s][d % len(flows[s])]
+            _flow(state, d, rho, streams[s], flow, gate)
             _recur(flow, gate, before[s], slices, axis, s >= ups)
-            for c, (a, b) in enumerate(((a0, b0), (a1, b1), (a2, b2), (float32(0), to_dose))):
-                target, source, kept = out[c, d], state[c, d], keep[c] if c < len(keep) else float32(1)
-                if started[d]:
-                    for n in range(cells):
-                        target[n] += (a * rho[n] + b) * flow[n]
-                else:
-                    for n in range(cells):
-                        target[n] = kept * source[n] + (a * rho[n] + b) * flow[n]
-            started[d] = True
+        f0, f1 = flows[0][d % len(flows[0])], flows[1][d % len(flows[1])]
+        f2, f3 = flows[2][d % len(flows[2])], flows[3][d % len(flows[3])]
+        for c in range(3):
+            (a0, a1, a2, a3), (b0, b1, b2, b3) = streams[:, 3 + c], streams[:, 6 + c]
+            target, kept = state[c, d], keep[c]
+            for n in range(cells):
+                collided = a0 * f0[n] + a1 * f1[n] + a2 * f2[n] + a3 * f3[n]
+                target[n] = kept * target[n] + rho[n] * collided + b0 * f0[n] + b1 * f1[n] + b2 * f2[n] + b3 * f3[n]
+        (b0, b1, b2, b3), target = streams[:, 9], state[3, d]
+        for n in range(cells):
+            target[n] += b0 * f0[n] + b1 * f1[n] + b2 * f2[n] + b3 * f3[n]
 
 
 @jit
@@ -87,7 +102,7 @@ def _backward(
     density: np.ndarray,
     streams: np.ndarray,
     layout: tuple[int, int, int],
-    flows: np.ndarray,
+    flows: tuple[np.ndarray, ...],
     wanted: np.ndarray,
     state_gradient: np.ndarray,
 ) -> np.ndarray:
@@ -99,7 +114,7 @@ def _backward(
         for s in range(len(streams)):
             d = planes - 1 - step if axis == 0 and s < ups else step
             a0, a1, a2, b0, b1, b2, to_dose, loss_per_density, loss = streams[s, 3:]
-            g0, g1, g2, g3, rho, flow = wanted[0, d], wanted[1, d], wanted[2, d], wanted[3, d], density[d], flows[s, d]
+            g0, g1, g2, g3, rho, flow = wanted[0, d], wanted[1, d], wanted[2, d], wanted[3, d], density[d], flows[s][d]
             for n in range(cells):
                 plain = b0 * g0[n] + b1 * g1[n] + b2 * g2[n] + to_dose * g3[n]
                 adjoint[n] = plain + rho[n] * (a0 * g0[n] + a1 * g1[n] + a2 * g2[n])
@@ -126,26 +141,41 @@ def _planes(*tensors: Tensor) -> list[np.ndarray]:
     return [array(tensor.flatten(-2)) for tensor in tensors]
 
 
+def _run(state: Tensor, others: Sequence[Tensor], layout: tuple[int, int, int], save: bool) -> list[Tensor]:
+    """Update `state`, and return the flows. Missing streams are filled in with ones that carry nothing."""
+    (density, keep, streams), (_, axis, ups) = others, layout
+    whole = [save or (axis == 0 and s >= ups) for s in range(len(streams))]
+    flows = [torch.empty(len(density) if every else 1, *density.shape[1:]) for every in whole]
+    flows += [torch.zeros(1, *density.shape[1:])] * (STREAMS - len(streams))
+    padded = functional.pad(streams, (0, 0, 0, STREAMS - len(streams)))
+    _forward(*_planes(state, density), array(keep), array(padded), layout, tuple(_planes(*flows)))
+    return flows
+
+
 class _Sweep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layout: tuple[int, int, int], save: bool, *tensors: Tensor) -> Tensor:
-        state, density, keep, streams = tensors
-        out, flows = torch.empty(state.shape), torch.empty(len(streams), len(density) if save else 1, *density.shape[1:])
-        _forward(*_planes(state, density), array(keep), array(streams), layout, *_planes(out, flows))
-        ctx.save_for_backward(*tensors, flows)
+    def forward(ctx: Any, layout: tuple[int, int, int], *tensors: Tensor) -> Tensor:
+        out = tensors[0].clone(memory_format=torch.contiguous_format)
+        ctx.save_for_backward(*tensors, *_run(out, tensors[1:], layout, save=True))
         ctx.layout = layout
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        state, density, keep, streams, flows = ctx.saved_tensors
+        state, density, keep, streams, *flows = ctx.saved_tensors
         wanted = gradients[0].contiguous()
         by_state = torch.cat([keep, keep.new_ones(1)])[:, None, None, None] * wanted
-        by_stream = _backward(*_planes(state, density), array(streams), ctx.layout, *_planes(flows, wanted, by_state))
+        by_stream = _backward(
+            *_planes(state, density), array(streams), ctx.layout, tuple(_planes(*flows)), *_planes(wanted, by_state)
+        )
         by_keep = torch.stack([wanted[c].flatten() @ state[c].flatten() for c in range(len(keep))])
-        return None, None, by_state, None, by_keep, torch.from_numpy(by_stream).float()
+        return None, by_state, None, by_keep, torch.from_numpy(by_stream).float()
 
 
 def sweep_streams(state: Tensor, density: Tensor, keep: Tensor, streams: Tensor, axis: int, ups: int) -> Tensor:
     layout = density.shape[2], axis, ups
-    return _Sweep.apply(layout, wants_gradient(state, keep, streams), state, density, keep, streams)
+    if wants_gradient(state, keep, streams):
+        return _Sweep.apply(layout, state, density, keep, streams)
+    state = state.contiguous()
+    _run(state, (density, keep, streams), layout, save=False)
+    return state

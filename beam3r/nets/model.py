@@ -1,16 +1,16 @@
 """A dose model: physics and network together, from one beam to the spline terms of its dose."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from beam3r.errors import InputError
-from beam3r.geometry.lattice import pack, unpack
+from beam3r.kernels.packing import corrected, mirror, pack, unpack
 from beam3r.nets.config import ModelConfig
 from beam3r.nets.network import DoseNetwork
 from beam3r.physics.photon import PhotonPhysics
 from beam3r.physics.proton import ProtonPhysics
 from beam3r.physics.published import PublishedPhysics
-from beam3r.physics.view import Anatomy, Physics, Term
+from beam3r.physics.view import Anatomy, BeamView, Physics, Term
 from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel
 from beam3r.plan.beams import Beam, Beamlet
 
@@ -45,26 +45,23 @@ class DoseModel(nn.Module):
         if isinstance(beam, Beamlet) and self.network.prefix is not None:
             self.network.prefix.key(beam.energy_mev)
 
-    def forward(self, anatomy: Anatomy, beam: Beam, mirrored_axes: tuple[int, ...] = ()) -> list[Term]:
-        """The near term and perhaps a far one; none if the beam leaves no dose.
+    def forward(self, anatomy: Anatomy, beam: Beam) -> list[Term]:
+        """The near term and perhaps a far one; none if the beam leaves no dose."""
+        return self.terms(self.physics(anatomy, beam))
 
-        Training shows the network its lattice mirrored along `mirrored_axes`, where the physics is symmetric.
-        """
-        view = self.physics(anatomy, beam)
+    def terms(self, view: BeamView | None, mirrored_axes: tuple[int, ...] = ()) -> list[Term]:
+        """Training shows the network its lattice mirrored along `mirrored_axes`, where the physics is symmetric."""
         if view is None:
             return []
-        dose_gy = view.analytic
-        if self.corrects or dose_gy is None:
-            inputs = [
-                channel.detach().flip(mirrored_axes) if mirrored_axes else channel.detach() for channel in view.inputs
-            ]
-            with torch.autocast(anatomy.device.type, self.network_dtype, enabled=self.network_dtype != torch.float32):
-                outputs = unpack(self.network(pack(inputs), view.energy_mev)).float()
-            if mirrored_axes:
-                outputs = outputs.flip([1 + axis for axis in mirrored_axes])
-            if dose_gy is None:
-                dose_gy = outputs[0] * self.config.dose_scale_gy
-            else:
-                for gain, correction in zip(outputs, view.corrections, strict=True):
-                    dose_gy = torch.addcmul(dose_gy, gain, correction, value=CORRECTION_UNIT)
+        if view.analytic is None:
+            dose_gy = unpack(self._outputs(view, mirrored_axes))[0] * self.config.dose_scale_gy
+        elif self.corrects:
+            dose_gy = corrected(self._outputs(view, mirrored_axes), CORRECTION_UNIT, view.analytic, *view.corrections)
+        else:
+            dose_gy = view.analytic
         return [Term(view.lattice, dose_gy), *([view.far] if view.far else [])]
+
+    def _outputs(self, view: BeamView, mirrored_axes: tuple[int, ...]) -> Tensor:
+        packed = mirror(pack(*view.inputs), mirrored_axes)
+        with torch.autocast(packed.device.type, self.network_dtype, enabled=self.network_dtype != torch.float32):
+            return mirror(self.network(packed, view.energy_mev).float(), mirrored_axes)

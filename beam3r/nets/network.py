@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from beam3r.errors import InputError
-from beam3r.geometry.lattice import PHASES
+from beam3r.kernels.packing import PHASES
 from beam3r.nets.config import Layer, NetworkConfig
 from beam3r.nets.mamba3 import Mamba3
 from beam3r.physics.bragg import scaled_energy

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from beam3r.geometry.grid import Grid
 from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
 from beam3r.kernels.fan import fan_depth
+from beam3r.kernels.release import release
 from beam3r.kernels.sweep import GROUPS
 from beam3r.physics.electrons import SHORT, ElectronTransport
 from beam3r.physics.scatter import POOL, Scatter, coarsened
@@ -21,7 +22,7 @@ GY_PER_PHOTON_PER_CM2 = 6e-12  # about the collision kerma of a 6 MV spectrum in
 MARGIN_MM = 18.0  # around the field, for the electrons that leave it
 TAPER_MM = 9.0
 SKIN_MM = 5.0
-FLUENCE_PER_SHORT_GROUP = 3.5  # makes it about one at the isocentre in vacuum
+FLUENCE_PER_SPOT_DOSE = 8.0  # makes it about one at the isocentre in vacuum
 NODE_MULTIPLE, LEAST_NODES = 2 * POOL, 16
 
 
@@ -64,20 +65,16 @@ class PhotonPhysics(Physics):
 
         height_mm, z_mm = lattice.height_mm.nodes(device), lattice.z_mm(anatomy.grid, device)
         aperture = self._aperture(torch.from_numpy(openings_mm).to(scale), scale, height_mm, z_mm)
-        log_share, attenuation, hardening = self.spectrum.view(-1, 3, 1).unbind(1)
-        paths = torch.stack([crossed, crossed.square().div_(crossed + 2)]).flatten(1)
-        surviving = torch.addmm(log_share, torch.cat([-attenuation, hardening], dim=1), paths).exp_()
-        released = surviving.view(-1, *lattice.shape) * aperture
-        fluence = FLUENCE_PER_SHORT_GROUP * released[SHORT].detach()
-        released[:GROUPS] *= density
+        released = release(crossed, aperture, density, self.spectrum.view(GROUPS + 1, -1))
+        far = self.scatter(anatomy, lattice, released[SHORT].detach(), density)
+        fluence = FLUENCE_PER_SPOT_DOSE * released[GROUPS].detach()
 
         primary = sharpened(self.electrons(released, density), self.edges[3], axis=0)
-        far = self.scatter(anatomy, lattice, fluence, density)
         unit_gy = GY_PER_PHOTON_PER_CM2 * self.beam_model.photons_per_cm2
         window_gy = unit_gy * _taper(height_mm)[:, None] * _taper(z_mm)
         analytic = primary * window_gy
         background = 0.1 * fluence.amax((1, 2), keepdim=True) * window_gy
-        inputs = [density - 0.6, 2 * primary, 2 * fluence]
+        inputs = [density, primary, fluence]
         far_gy = Term(far.lattice, unit_gy * far.coefficients)
         return BeamView(lattice, inputs, analytic=analytic, corrections=(analytic, background), far=far_gy)
 

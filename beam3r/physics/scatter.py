@@ -12,6 +12,7 @@ from beam3r.physics.view import Anatomy, Spline, Term, gaussian, perceptron
 
 BLOCK = 6  # voxels along each side of a far-field cell
 POOL = 4  # nodes of the near lattice along each side of a source cell
+KERMA_PER_RELEASED = 3.5  # the source is one electron group, and the lobes are shares of the whole
 REACH_MM = 260.0  # beyond the field; scatter has fallen below 1e-4 of the peak by then
 NEIGHBOURHOODS_MM = (18.0, 45.0)
 # Gaussian lobes before fitting: share of the primary dose, width and forward shift in mm, and whether fed by lung only.
@@ -46,7 +47,7 @@ class Scatter(nn.Module):
         self.surroundings = perceptron(6, 16, len(LOBES), layers=1)
         self.register_buffer("from_lung", torch.tensor([float(lobe[3]) for lobe in LOBES]), persistent=False)
 
-    def forward(self, anatomy: Anatomy, near: Lattice, fluence: Tensor, density: Tensor) -> Term:
+    def forward(self, anatomy: Anatomy, near: Lattice, released: Tensor, density: Tensor) -> Term:
         assert anatomy.coarse
         grid, device = anatomy.coarse.grid, anatomy.device
         step_mm, slice_mm = grid.spacing_xyz_mm[0], anatomy.grid.spacing_xyz_mm[2]
@@ -66,8 +67,8 @@ class Scatter(nn.Module):
         )
         around = anatomy.coarse.on(Lattice(near.frame, depth_mm, height_mm, blocks))
 
-        released, pooled_density = _pooled(fluence * density), _pooled(density)
-        sources = released * torch.exp(-3 * self.from_lung[:, None, None, None] * pooled_density)
+        lung = torch.exp(-3 * self.from_lung[:, None, None, None] * _pooled(density))
+        sources = _pooled(released) * KERMA_PER_RELEASED * lung
         log_share, *log_widths, forward, sideways = self.lobes.view(len(LOBES), -1).T[:, :, None, None]
         to_far, blurs = [], []
         neighbourhoods = torch.tensor(NEIGHBOURHOODS_MM, device=device)[:, None, None]

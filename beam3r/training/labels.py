@@ -17,13 +17,14 @@ from beam3r.evaluation.map_metrics import tissue_mask
 from beam3r.io.files import naming
 from beam3r.io.images import read_ct, read_image
 from beam3r.nets.model import DoseModel
+from beam3r.physics.view import BeamView
 from beam3r.plan.beams import PlannedBeam
 from beam3r.simulation.labels import PHANTOM, VARIANT_SEPARATOR
 from beam3r.training.losses import Comparison, lean_loss, published_loss
 
 PATIENTS_IN_MEMORY = 64
 DOSE_SCALE_MAPS = 40
-LABEL_CACHE_BYTES = 5 * 2**30
+CACHE_BYTES = 9 * 2**30
 NEAR_FLOOR = 0.01  # of the dose scale
 
 
@@ -79,6 +80,7 @@ class Scorer:
         self._model, self._device = model, device
         self._patient = lru_cache(PATIENTS_IN_MEMORY)(self._prepare)
         self._cache: dict[Label, tuple[Tensor, float]] = {}
+        self._views: dict[Label, BeamView] = {}
         self._cached_bytes = 0
 
     def _prepare(self, ct_path: Path) -> tuple[Patient, Tensor]:
@@ -91,26 +93,41 @@ class Scorer:
         """The label in half precision, in units of the dose scale, and its total over tissue in Gy."""
         if label in self._cache:
             return self._cache[label]
-        dose_gy = torch.from_numpy(patient.upright(read_on_grid(label.path, patient.grid)).astype(np.float32, order="C"))
+        dose_gy = torch.from_numpy(
+            patient.upright(read_on_grid(label.path, patient.grid)).astype(np.float32, order="C")
+        )
         scaled = (dose_gy / self._model.config.dose_scale_gy).clamp_(max=torch.finfo(torch.half).max).half()
         found = scaled, float((dose_gy * tissue).sum())
-        if self._cached_bytes < LABEL_CACHE_BYTES:  # labels come round in turn, so evicting would only churn
+        if self._cached_bytes < CACHE_BYTES:  # labels come round in turn, so evicting would only churn
             self._cache[label] = found
             self._cached_bytes += scaled.nbytes
         return found
+
+    def _view(self, label: Label, patient: Patient) -> BeamView | None:
+        """While the physics is frozen, an analytic dose is worth keeping."""
+        if label in self._views:
+            return self._views[label]
+        view = self._model.physics(patient.anatomy, label.planned.beam)
+        frozen = not any(parameter.requires_grad for parameter in self._model.physics.parameters())
+        if frozen and view and view.analytic is not None and self._cached_bytes < CACHE_BYTES:
+            self._views[label] = view
+            self._cached_bytes += view.analytic.nbytes * (len(view.inputs) + len(view.corrections))
+        return view
 
     def loss(self, label: Label, mirrored_axes: tuple[int, ...] = (), near_only: bool = False) -> Tensor | None:
         """None for a beam that misses the patient. `near_only` leaves out the faint far field, which is most voxels."""
         patient, tissue = self._patient(label.case.ct_path)
         scale_gy = self._model.config.dose_scale_gy
-        terms = self._model(patient.anatomy, label.planned.beam, mirrored_axes)
+        terms = self._model.terms(self._view(label, patient), mirrored_axes)
         if (found := patient.dose(terms, NEAR_FLOOR * scale_gy * near_only)) is None:
             return None
         start, predicted = found
         box = tuple(slice(first, first + count) for first, count in zip(start, predicted.shape, strict=True))
         scaled, total_gy = self._dose(label, patient, tissue)
         dose_gy = scaled[box].to(predicted).mul_(scale_gy)
-        pair = Comparison(label.planned.beam, predicted, dose_gy, tissue[box].to(predicted), None if near_only else total_gy)
+        pair = Comparison(
+            label.planned.beam, predicted, dose_gy, tissue[box].to(predicted), None if near_only else total_gy
+        )
         if self._model.config.preset == "lean":
             return lean_loss(pair)
         covered = patient.dose([coverage(terms[0])])

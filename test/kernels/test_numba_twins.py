@@ -2,12 +2,17 @@ import pytest
 import torch
 
 from beam3r.kernels.fan import fan_depth
+from beam3r.kernels.packing import corrected, mirror, pack
 from beam3r.kernels.paths import path_dose
+from beam3r.kernels.release import release
 from beam3r.kernels.spline import sample
 from beam3r.kernels.sweep import sweep
 
 CASES = {
     "spline": (sample, sample.example),
+    "pack": (pack, pack.example),
+    "corrected": (corrected, corrected.example),
+    "release": (release, release.example),
     "fan": (fan_depth, fan_depth.example),
     "paths": (path_dose, path_dose.example),
     **{f"sweep along {axis}": (sweep, lambda axis=axis: sweep.example(axis)) for axis in range(3)},
@@ -27,3 +32,17 @@ def test_twin_matches_its_definition_in_value_and_gradient(name):
     expected = value_and_gradients(operation.plain, example())
     for found, wanted in zip(value_and_gradients(operation.twin("cpu"), example()), expected, strict=True):
         assert (found - wanted).norm() < 2e-5 * wanted.norm()  # float32 sums in another order
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_twin_matches_its_definition_when_no_gradient_is_wanted(name):
+    operation, example = CASES[name]
+    with torch.no_grad():
+        found, wanted = operation.twin("cpu")(*example()), operation.plain(*example())
+    assert (found - wanted).norm() < 2e-5 * wanted.norm()
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (2,), (1, 2)])
+def test_mirroring_a_packed_tensor_mirrors_its_lattice(axes):
+    channels = pack.example()
+    assert torch.equal(mirror(pack(*channels), axes), pack(*(channel.flip(axes) for channel in channels)))
