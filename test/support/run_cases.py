@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -58,13 +59,18 @@ def run_case(case, input_dir, output_dir, port):
 
 def main(input_dir, output_dir, port, *command):
     cases = sorted(path.parent for path in TEST.glob("cases/*/stacked-*.json"))
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as server:
+    with (
+        tempfile.NamedTemporaryFile() as errors,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=errors, start_new_session=True) as server,
+    ):
         try:
             start_up_s = wait_until_healthy(server, int(port))
             rows = [run_case(case, Path(input_dir), Path(output_dir), int(port)) for case in cases]
         except Invalid as error:
             sys.exit(f"invalid: {error}")
         finally:
+            # Shown before the stop, which buildah reports as an error.
+            sys.stderr.write(Path(errors.name).read_text(errors="replace"))
             with suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGTERM)
     print(f"\n{'task':<12}{'maps':>6}{'invoke, s':>12}{'ms a map':>10}   peaks, Gy", *rows, sep="\n")
