@@ -30,4 +30,4 @@ def _example() -> tuple[Tensor, Tensor, tuple[float, float]]:
     return torch.rand(19, 11, 37, generator=torch.Generator().manual_seed(0)), torch.linspace(0.7, 1, 19), (-2.5, 20.2)
 
 
-fan_depth = Operation(integrate_fan, _example, {"cpu": "fan_numba"})
+fan_depth = Operation(integrate_fan, _example, {"cpu": "fan_numba", "cuda": "fan_triton"})

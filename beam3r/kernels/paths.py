@@ -42,4 +42,4 @@ def _example() -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return thickness.requires_grad_(), torch.rand(17, 5, generator=generator), shifts, table.requires_grad_()
 
 
-path_dose = Operation(follow_paths, _example, {"cpu": "paths_numba"})
+path_dose = Operation(follow_paths, _example, {"cpu": "paths_numba", "cuda": "paths_triton"})

@@ -76,4 +76,4 @@ def _example() -> tuple[Tensor, np.ndarray, tuple[int, int, int], int]:
     return coefficients, np.array([[0.61, -0.43, 2.3], [0.37, 0.52, -1.7]]), (23, 11, 41), -2
 
 
-sample = Operation(sample_spline, _example, {"cpu": "spline_numba"})
+sample = Operation(sample_spline, _example, {"cpu": "spline_numba", "cuda": "spline_triton"})
