@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 
 import numpy as np
 import torch
@@ -37,7 +38,10 @@ class DoseEngine:
         self._threads = torch.get_num_threads()
         side_by_side = device.type == "cpu" and model.config.lattice.nodes is None
         self._workers = min(self._threads, MOST_WORKERS) if side_by_side else 1
-        self._pool = ThreadPoolExecutor(self._workers, "beam3r-dose", self._start_worker)
+        self._pool = ThreadPoolExecutor(self._workers, "beam3r-dose")
+        together = Barrier(self._workers)
+        list(self._pool.map(self._start_worker, [together] * self._workers))
+        torch.set_num_threads(self._threads)  # a worker's setting is also the default for new threads; restore that
 
     @classmethod
     def load(cls, particle: Particle, weights: Path | None = None, device: str | None = None) -> "DoseEngine":
@@ -102,10 +106,11 @@ class DoseEngine:
         patient = self.prepare(Image(grid, np.zeros(grid.shape_zyx, np.int16)))
         list(self.maps(patient, [beam] * self._workers, [1e-7] * self._workers))
 
-    def _start_worker(self) -> None:
+    def _start_worker(self, together: Barrier) -> None:
         torch.get_num_threads()  # makes this thread's own setting exist, so that the next call is not undone
         torch.set_num_threads(max(self._threads // self._workers, 1))
         torch.set_flush_denormal(True)
+        together.wait()
 
     def _map(self, patient: Patient, beam: Beam, cutoff_gy: float) -> Patch:
         with torch.inference_mode():

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from beam3r.geometry.grid import Grid, Index, as_index
 from beam3r.geometry.lattice import Axis, Lattice
+from beam3r.kernels.dispatch import wants_gradient
 from beam3r.kernels.spline import basis, sample
 from beam3r.physics.view import Term
 
@@ -65,10 +66,12 @@ def resample(terms: list[Term], grid: Grid, floor_gy: float = 0.0) -> tuple[Inde
     whole = np.array([np.min(found, axis=(0, 1)), np.max(found, axis=(0, 1))])
     shape = as_index(whole[1] - whole[0] + 1)
     values = _far_values(far[0], grid, whole) if far else torch.zeros(shape, device=near.coefficients.device)
+    if wants_gradient(near.coefficients):
+        values = values.clone()  # autograd cannot follow writes into a view of a frozen far field
     if (box := inside[0]) is not None:
         columns = _in_plane(near, grid, box, box[0, 0] - round(near.lattice.slices.start), box[1, 0] - box[0, 0] + 1)
         (z0, y0, x0), (z1, y1, x1) = box[0] - whole[0], box[1] - whole[0] + 1
-        values[z0:z1, y0:y1, x0:x1] += columns.permute(2, 0, 1)
+        values[z0:z1, y0:y1, x0:x1].add_(columns.permute(2, 0, 1))
     return as_index(whole[0]), values
 
 

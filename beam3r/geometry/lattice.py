@@ -16,12 +16,13 @@ class BeamFrame:
 
     anchor_mm: Vector
     direction_xy: tuple[float, float]
+    handedness: int = 1  # -1 reverses height
 
     @property
     def axes(self) -> np.ndarray:
         """The depth and height axes as rows, in world coordinates."""
         x, y = self.direction_xy
-        return np.array([[x, y, 0], [-y, x, 0]])
+        return np.array([[x, y, 0], [-y * self.handedness, x * self.handedness, 0]])
 
     def to_beam(self, points_mm: np.ndarray) -> np.ndarray:
         """Depth and height of world points, on the last axis."""

@@ -54,7 +54,10 @@ class PhotonPhysics(Physics):
 
     def forward(self, anatomy: Anatomy, point: ControlPoint) -> BeamView | None:
         openings_mm = self.beam_model.openings_mm(point)
-        lattice = self._lattice(anatomy, point, openings_mm)
+        # A field along -z gives the mirror image of the dose that a mirrored aperture has in a field along +z.
+        frame = BeamFrame(point.isocenter_mm, point.direction_xy, -1 if self.beam_model.field_z_tesla < 0 else 1)
+        openings_mm[:, :2] = np.sort(frame.handedness * openings_mm[:, :2], axis=1)
+        lattice = self._lattice(anatomy, frame, openings_mm)
         if lattice is None:
             return None
         device, (depth_step_mm, height_step_mm) = anatomy.device, self.node_spacing_mm
@@ -78,19 +81,19 @@ class PhotonPhysics(Physics):
         far_gy = Term(far.lattice, unit_gy * far.coefficients)
         return BeamView(lattice, inputs, analytic=analytic, corrections=(analytic, background), far=far_gy)
 
-    def _lattice(self, anatomy: Anatomy, point: ControlPoint, openings_mm: np.ndarray) -> Lattice | None:
+    def _lattice(self, anatomy: Anatomy, frame: BeamFrame, openings_mm: np.ndarray) -> Lattice | None:
         """The smallest box that holds the field and its margin wherever they meet the patient."""
         if len(openings_mm) == 0:
             return None
-        frame = BeamFrame(point.isocenter_mm, point.direction_xy)
+        sad_mm = self.beam_model.sad_mm
         left, right, lower, upper = openings_mm.T
         heights_mm = -right.max(), -left.min()
-        span_mm = anatomy.depth_span_mm(frame, point.sad_mm, heights_mm, 1 / point.sad_mm, MARGIN_MM)
+        span_mm = anatomy.depth_span_mm(frame, sad_mm, heights_mm, 1 / sad_mm, MARGIN_MM)
         if span_mm is None:
             return None
-        scales = 1 + np.array(span_mm) / point.sad_mm
+        scales = 1 + np.array(span_mm) / sad_mm
         across_mm, along_mm = np.outer(heights_mm, scales), np.outer([lower.min(), upper.max()], scales)
-        slice_mm, centre = anatomy.grid.spacing_xyz_mm[2], anatomy.grid.to_index(point.isocenter_mm)[2]
+        slice_mm, centre = anatomy.grid.spacing_xyz_mm[2], anatomy.grid.to_index(frame.anchor_mm)[2]
         first = max(centre + (along_mm.min() - MARGIN_MM) / slice_mm, -TAPER_MM / slice_mm)
         last = min(centre + (along_mm.max() + MARGIN_MM) / slice_mm, anatomy.grid.shape_zyx[0] + TAPER_MM / slice_mm)
         if first >= last:

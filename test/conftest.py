@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from beam3r.engine import DoseEngine
+from beam3r.plan.beams import Beamlet, ControlPoint
+
+
+@pytest.fixture(scope="session")
+def shipped():
+    return {particle: DoseEngine.load(particle, device="cpu") for particle in ("photon", "proton")}
+
+
+@pytest.fixture(scope="session")
+def aim():
+    """A rectangular control point or a beamlet, from a gantry angle."""
+
+    def beam(particle, gantry_deg, target_mm=(0.0, 0.0, 0.0), energy_mev=90.0, tips_mm=(-15, 15), pairs=range(37, 43)):
+        if particle == "photon":
+            left, right = (tuple(float(tip * (pair in pairs)) for pair in range(80)) for tip in tips_mm)
+            return ControlPoint(gantry_deg, target_mm, 1000.0, left, right)
+        angle = np.radians(gantry_deg)
+        source_mm = np.add(target_mm, [1000 * np.sin(angle), -1000 * np.cos(angle), 0])
+        return Beamlet(tuple(source_mm), target_mm, energy_mev)
+
+    return beam
