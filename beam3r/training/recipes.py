@@ -53,7 +53,7 @@ def select_parameters(model: DoseModel, stage: Stage) -> dict[str, nn.Parameter]
         frozen = ("physics.",)
     model.corrects = not (lean and stage == "base")
     for name, parameter in model.named_parameters():
-        parameter.requires_grad = not any(part in name for part in frozen)
+        parameter.requires_grad = parameter.numel() > 0 and not any(part in name for part in frozen)
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
