@@ -52,7 +52,7 @@ def write_plan(path: Path | str, beams: Sequence[Beam]) -> None:
     if len({beam.particle for beam in beams}) != 1:
         raise InputError(f"{path}: a plan needs at least one beam, and all of one particle")
     # default=float takes NumPy scalars.
-    lines = (json.dumps({"beam_idx": i, **_entry(beam)}, default=float) for i, beam in enumerate(beams))
+    lines = (json.dumps({"beam_idx": i, **beam_entry(beam)}, default=float) for i, beam in enumerate(beams))
     with Staging() as staging, writing(Path(path)):
         staging.add(Path(path)).write_text('{"beams": [\n' + ",\n".join(lines) + "\n]}\n")
 
@@ -69,7 +69,7 @@ def _kind(raw: Any) -> str:
     return kinds.pop()
 
 
-def _entry(beam: Beam) -> dict[str, Any]:
+def beam_entry(beam: Beam) -> dict[str, Any]:
     if isinstance(beam, ControlPoint):
         point = {
             "cp_idx": 0,

@@ -12,7 +12,7 @@ Preset = Literal["lean", "paper"]
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution. `plane`, `down` and `up` work within each depth plane; `depth` is residual and works across them."""
+    """A convolution within each depth plane; or, for `depth`, a residual one across the planes."""
 
     kind: Literal["plane", "down", "up", "depth"]
     width: int

@@ -1,0 +1,1 @@
+"""Timing whole jobs, their stages, and the fastest peer."""
