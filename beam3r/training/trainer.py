@@ -58,6 +58,7 @@ class Trainer:
         self.identity = dataclasses.asdict(recipe) | {
             "preset": config.preset,
             "particle": config.particle,
+            "nodes": config.lattice.nodes,
             "labels": hashlib.sha256(names.encode()).hexdigest(),
         }
         self._order = lru_cache(2)(lambda epoch: np.random.default_rng([recipe.seed, epoch]).permutation(len(training)))
@@ -164,7 +165,7 @@ class Trainer:
 
     def _resume(self) -> None:
         path = self.folder / CHECKPOINT
-        state = torch.load(path, self.accelerator.device, weights_only=True)
+        state = torch.load(path, "cpu", weights_only=True)
         if changed := [key for key, value in self.identity.items() if state["identity"].get(key) != value]:
             raise InputError(
                 f"{path}: this run began with other {', '.join(changed)}; repeat those, or use another folder"
