@@ -1,5 +1,7 @@
 """The network inputs of the published BEAM3R model (arXiv:2609.04747), with the conventions its weights expect."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics
 from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 
-SOURCE_MM = 1000.0  # for protons too, whatever the ray's own length
+PICTURE_MM = 1000.0  # from the source to the aperture or spot, whatever a proton ray's own length
 CT_SPAN_HU = 4095
 WET_UNIT_MM = 300.0
 MASK_PIXELS = 400  # of 1 mm
@@ -62,7 +64,8 @@ class PublishedPhysics(Physics):
     def forward(self, anatomy: Anatomy, beam: Beam) -> BeamView | None:
         anchor_mm = beam.isocenter_mm if isinstance(beam, ControlPoint) else beam.target_mm
         (planes, rows, slices), (depth_step_mm, height_step_mm) = self.nodes, self.node_spacing_mm
-        middle_slice = round(anatomy.grid.to_index(anchor_mm)[2] + 0.5)
+        # An anchor on a slice is a tie, which goes to the even slice and must not be left to rounding error.
+        middle_slice = round(round(anatomy.grid.to_index(anchor_mm)[2], 6) + 0.5)
         lattice = Lattice(
             BeamFrame(anchor_mm, beam.direction_xy),
             Axis(-planes / 2 * depth_step_mm, depth_step_mm, planes),
@@ -75,7 +78,7 @@ class PublishedPhysics(Physics):
             mask = self._mask(beam, anatomy.device)
             if not mask.any():
                 return None
-            return BeamView(lattice, [*inputs, _projected(mask, (1.0, 2.0), lattice, anatomy.grid)])
+            return BeamView(lattice, [*inputs, _projected(mask, (1.0, 2.0), beam.sad_mm, lattice, anatomy.grid)])
 
         assert isinstance(self.beam_model, ProtonBeamModel)
         steps_mm = height_step_mm, anatomy.grid.spacing_xyz_mm[2]
@@ -87,7 +90,7 @@ class PublishedPhysics(Physics):
         wet_mm = depth_step_mm * _stopping(above_air_hu, beam).cumsum(0)
         remaining_mm = 0.022 * beam.energy_mev**1.77 - wet_mm
         inputs += [
-            _projected(spot, steps_mm, lattice, anatomy.grid),
+            _projected(spot, steps_mm, math.dist(beam.source_mm, anchor_mm), lattice, anatomy.grid),
             (wet_mm / WET_UNIT_MM).clamp(0, 2),
             (remaining_mm / WET_UNIT_MM).clamp(-2, 1),
         ]
@@ -107,13 +110,15 @@ def _stopping(above_air_hu: Tensor, beamlet: Beamlet) -> Tensor:
     return density * torch.tensor(stopping_factors(beamlet.energy_mev)).to(density)[material]
 
 
-def _projected(plane: Tensor, pixel_mm: tuple[float, float], lattice: Lattice, grid: Grid) -> Tensor:
-    """A centred picture in the anchor's plane, read bilinearly along the rays from the source to the nodes."""
-    shrink = SOURCE_MM / (SOURCE_MM + lattice.depth_mm.nodes(plane.device))
+def _projected(plane: Tensor, pixel_mm: tuple[float, float], source_mm: float, lattice: Lattice, grid: Grid) -> Tensor:
+    """A centred picture, read bilinearly along the rays to the nodes from a source `source_mm` before the anchor."""
+    distance_mm = source_mm + lattice.depth_mm.nodes(plane.device)
+    ahead = distance_mm > 0
+    shrink = PICTURE_MM / distance_mm.where(ahead, 1)
     weights = []
     offsets_mm = lattice.height_mm.nodes(plane.device), lattice.z_mm(grid, plane.device)
     for offset_mm, step_mm, count in zip(offsets_mm, pixel_mm, plane.shape, strict=True):
         position = (shrink[:, None] * offset_mm / step_mm + (count - 1) / 2)[..., None]
         hat = (1 - (position - torch.arange(count, device=plane.device)).abs()).clamp_(min=0)
-        weights.append(hat * ((position >= 0) & (position < count - 1)))
+        weights.append(hat * ((position >= 0) & (position < count - 1) & ahead[:, None, None]))
     return weights[0] @ (plane @ weights[1].mT)
