@@ -6,7 +6,7 @@ from torch import Tensor
 
 from beam3r.geometry.grid import Grid, Index, as_index
 from beam3r.geometry.lattice import Axis, Lattice
-from beam3r.kernels.dispatch import wants_gradient
+from beam3r.kernels.slices import to_slices
 from beam3r.kernels.spline import basis, sample
 from beam3r.physics.view import Term
 
@@ -41,14 +41,14 @@ def _in_plane(term: Term, grid: Grid, box: np.ndarray, first_node: int, nodes: i
     return sample(term.coefficients, affine, (rows, columns, nodes), first_node)
 
 
-def _far_values(term: Term, grid: Grid, box: np.ndarray) -> Tensor:
-    """Spline along z too. As a matrix product, that also turns the slice axis from fastest to slowest."""
+def _far_parts(term: Term, grid: Grid, box: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The term's own planes at the box's columns, and the spline weights that give the box's slices from them."""
     slices, device = term.lattice.slices, term.coefficients.device
     wanted = Axis((box[0, 0] - slices.start) / slices.step, 1 / slices.step, int(box[1, 0] - box[0, 0]) + 1)
     nodes = Axis.covering(wanted.start - 1, wanted.end + 1, 1)
     columns = _in_plane(term, grid, box, round(nodes.start), nodes.count)
     weights = basis(wanted.nodes(device)[:, None] - nodes.nodes(device))
-    return (weights @ columns.flatten(0, 1).T).unflatten(1, columns.shape[:2])
+    return columns, weights
 
 
 def resample(terms: list[Term], grid: Grid, floor_gy: float = 0.0) -> tuple[Index, Tensor] | None:
@@ -64,15 +64,14 @@ def resample(terms: list[Term], grid: Grid, floor_gy: float = 0.0) -> tuple[Inde
     if not (found := [box for box in inside if box is not None]):
         return None
     whole = np.array([np.min(found, axis=(0, 1)), np.max(found, axis=(0, 1))])
-    shape = as_index(whole[1] - whole[0] + 1)
-    values = _far_values(far[0], grid, whole) if far else torch.zeros(shape, device=near.coefficients.device)
-    if wants_gradient(near.coefficients):
-        values = values.clone()  # autograd cannot follow writes into a view of a frozen far field
+    slices, rows, columns = as_index(whole[1] - whole[0] + 1)
+    nothing = near.coefficients.new_zeros
+    far_parts = _far_parts(far[0], grid, whole) if far else (nothing(rows, columns, 0), nothing(slices, 0))
+    near_yxz, near_start = nothing(0, 0, 0), whole[0]
     if (box := inside[0]) is not None:
-        columns = _in_plane(near, grid, box, box[0, 0] - round(near.lattice.slices.start), box[1, 0] - box[0, 0] + 1)
-        (z0, y0, x0), (z1, y1, x1) = box[0] - whole[0], box[1] - whole[0] + 1
-        values[z0:z1, y0:y1, x0:x1].add_(columns.permute(2, 0, 1))
-    return as_index(whole[0]), values
+        first, last = box[:, 0] - round(near.lattice.slices.start)
+        near_yxz, near_start = _in_plane(near, grid, box, int(first), int(last - first) + 1), box[0]
+    return as_index(whole[0]), to_slices(*far_parts, near_yxz, as_index(near_start - whole[0]))
 
 
 def coverage(term: Term) -> Term:

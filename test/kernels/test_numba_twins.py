@@ -5,6 +5,7 @@ from beam3r.kernels.fan import fan_depth
 from beam3r.kernels.packing import corrected, mirror, pack
 from beam3r.kernels.paths import path_dose
 from beam3r.kernels.release import release
+from beam3r.kernels.slices import to_slices
 from beam3r.kernels.spline import sample
 from beam3r.kernels.sweep import sweep
 
@@ -13,6 +14,7 @@ CASES = {
     "pack": (pack, pack.example),
     "corrected": (corrected, corrected.example),
     "release": (release, release.example),
+    "slices": (to_slices, to_slices.example),
     "fan": (fan_depth, fan_depth.example),
     "paths": (path_dose, path_dose.example),
     **{f"sweep along {axis}": (sweep, lambda axis=axis: sweep.example(axis)) for axis in range(3)},
