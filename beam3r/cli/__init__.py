@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
+from beam3r.cli.bench import bench
 from beam3r.cli.dose import dose
 from beam3r.cli.evaluate import evaluate
+from beam3r.cli.import_weights import import_weights
 from beam3r.cli.run import run
 from beam3r.cli.serve import serve
 from beam3r.cli.simulate import simulate
@@ -27,6 +29,8 @@ app.command()(serve)
 app.command()(evaluate)
 app.command()(simulate)
 app.command()(train)
+app.command()(bench)
+app.command()(import_weights)
 
 
 def _print_version(wanted: bool) -> None:
