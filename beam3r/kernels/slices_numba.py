@@ -19,7 +19,8 @@ def _forward(far: np.ndarray, weights: np.ndarray, near: np.ndarray, start: tupl
             target = out[z, y]
             target[:] = 0
             for k in range(len(turned)):
-                if (weight := weights[z, k]) != 0:
+                weight = weights[z, k]
+                if weight != 0:
                     source = turned[k]
                     for x in range(len(target)):
                         target[x] += weight * source[x]
@@ -43,7 +44,8 @@ def _backward(wanted: np.ndarray, weights: np.ndarray, by_far: np.ndarray) -> No
         turned[:] = 0
         for z in range(len(wanted)):
             for k in range(len(turned)):
-                if (weight := weights[z, k]) != 0:
+                weight = weights[z, k]
+                if weight != 0:
                     source, target = wanted[z, y], turned[k]
                     for x in range(len(target)):
                         target[x] += weight * source[x]
