@@ -22,7 +22,7 @@ class Orientation:
         order = max(itertools.permutations(range(3)), key=lambda p: abs(stored.axes[range(3), p]).sum())
         signs = np.where(stored.axes[range(3), order] < 0, -1, 1)
         self._order_zyx = [2 - axis for axis in order[::-1]]
-        self._flipped_zyx = [2 - axis for axis in range(3) if signs[axis] < 0]
+        self._flipped_zyx = tuple(2 - axis for axis in range(3) if signs[axis] < 0)
         first = np.zeros(3)
         first[list(order)] = (signs < 0) * (np.take(stored.shape_zyx[::-1], order) - 1)
         self.grid = Grid(
@@ -36,8 +36,8 @@ class Orientation:
         return np.flip(values.transpose(self._order_zyx), self._flipped_zyx)
 
     def to_stored(self, start_zyx: Index, values: np.ndarray) -> tuple[Index, np.ndarray]:
-        start = np.array(start_zyx)
-        start[self._flipped_zyx] = (np.subtract(self.grid.shape_zyx, values.shape) - start)[self._flipped_zyx]
+        from_end = np.subtract(self.grid.shape_zyx, values.shape) - start_zyx
+        start = np.where(np.isin(range(3), self._flipped_zyx), from_end, start_zyx)
         back = np.argsort(self._order_zyx)
         return as_index(start[back]), np.ascontiguousarray(np.flip(values, self._flipped_zyx).transpose(back))
 

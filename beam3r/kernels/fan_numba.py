@@ -2,10 +2,9 @@
 
 import numpy as np
 import torch
-from numba import float32, uint32
 from torch import Tensor
 
-from beam3r.kernels.jit import array, jit
+from beam3r.kernels.jit import array, float32, jit, uint32
 
 
 @jit

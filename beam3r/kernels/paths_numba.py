@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float32, int32, uint32
 from torch import Tensor
 
-from beam3r.kernels.jit import array, jit
+from beam3r.kernels.jit import array, float32, int32, jit, uint32
 
 
 @jit

@@ -2,12 +2,11 @@
 
 import numpy as np
 import torch
-from numba import float32
 from torch import Tensor
 
 from beam3r.kernels import release
 from beam3r.kernels.dispatch import wants_gradient
-from beam3r.kernels.jit import array, jit
+from beam3r.kernels.jit import array, float32, jit
 from beam3r.kernels.sweep import GROUPS
 
 

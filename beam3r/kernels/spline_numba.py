@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float32, uint64
 from torch import Tensor
 
-from beam3r.kernels.jit import array, jit
+from beam3r.kernels.jit import array, float32, jit, uint64
 
 
 @jit

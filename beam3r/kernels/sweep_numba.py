@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float32, uint64
 from torch import Tensor
 from torch.nn import functional
 
 from beam3r.kernels.dispatch import wants_gradient
-from beam3r.kernels.jit import array, jit
+from beam3r.kernels.jit import array, float32, jit, uint64
 from beam3r.kernels.sweep import STREAMS
 
 

@@ -45,7 +45,7 @@ def scaled_energy(energy_mev: float) -> float:
 def _scattering_power(energy_mev: np.ndarray, initial_mev: float) -> np.ndarray:
     """Gottschalk's differential Moliere formula, in rad2 per mm of water."""
     momentum_speed, initial = (e * (e + 2 * PROTON_MEV) / (e + PROTON_MEV) for e in (energy_mev, initial_mev))
-    history, size = np.log10((1 - (momentum_speed / initial) ** 2).clip(3e-3)), np.log10(momentum_speed)
+    history, size = np.log10(np.maximum(1 - (momentum_speed / initial) ** 2, 3e-3)), np.log10(momentum_speed)
     correction = 0.5244 + 0.1975 * history + 0.2320 * size - 0.0098 * size * history
     return correction * (15 / momentum_speed) ** 2 / SCATTERING_LENGTH_MM
 
@@ -72,7 +72,7 @@ class BraggModel(nn.Module):
 
     def forward(self, energy_mev: float, sigma_mev: float) -> BraggCurve:
         def tensor(values: object) -> Tensor:
-            return torch.tensor(values, dtype=torch.float32, device=self.shape[0].weight.device)
+            return torch.tensor(values, dtype=torch.float32, device=next(self.parameters()).device)
 
         mean_mm, mm_per_mev = range_mm(energy_mev), range_mm(energy_mev + 0.5) - range_mm(energy_mev - 0.5)
         total_mev = float(np.hypot(sigma_mev, 0.0233 * mean_mm**0.935 / 1.65 / mm_per_mev))  # with range straggling

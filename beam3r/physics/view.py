@@ -135,4 +135,4 @@ def perceptron(inputs: int, hidden: int, outputs: int, layers: int = 2) -> nn.Se
     last = nn.Linear(hidden, outputs)
     for parameter in last.parameters():
         nn.init.zeros_(parameter)
-    return nn.Sequential(*(part for i in range(layers) for part in (nn.Linear(*widths[i : i + 2]), nn.SiLU())), last)
+    return nn.Sequential(*(part for i in range(layers) for part in (nn.Linear(widths[i], hidden), nn.SiLU())), last)

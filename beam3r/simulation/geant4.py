@@ -111,7 +111,7 @@ def monte_carlo(ct: Image, particle: Particle, transport: Transport, prefix: Pat
                     rows[:, :3] -= centre_mm
                     process.stdin.write(rows.tobytes())
                 process.stdin.flush()
-            complaints = []
+            complaints: list[bytes] = []
             while (line := process.stderr.readline()) != b"done\n":
                 if not line:
                     raise RuntimeError(f"Geant4 stopped: {b''.join(complaints[-20:]).decode(errors='replace')}")

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,7 +57,7 @@ def lean_loss(pair: Comparison) -> Tensor:
 def published_loss(pair: Comparison, valid: Tensor, dose_scale_gy: float) -> Tensor:
     """The losses of arXiv:2609.04747. `valid` marks the voxels of the box that the cuboid covers."""
     predicted, label = (values * valid / dose_scale_gy for values in (pair.predicted, pair.label))
-    error, peak = predicted - label, label.max().clamp(min=np.finfo(np.float32).tiny)
+    error, peak = predicted - label, label.max().clamp(min=torch.finfo(label.dtype).tiny)
     mae = error[label >= HIGH_DOSE * peak].abs().mean().nan_to_num() / peak
     if pair.beam.particle == "photon":
         return error.square().mean() + 2e-4 * mae
