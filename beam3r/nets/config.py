@@ -93,7 +93,7 @@ _NETWORKS: dict[tuple[Preset, Particle], NetworkConfig] = {
     ("lean", "photon"): NetworkConfig(
         3,
         (Layer("down", 24), _depth(24), Layer("down", 32), _depth(32), Layer("down", 32)),
-        (Layer("up", 32), _depth(32), Layer("up", 24), _depth(24), Layer("up", 8, slope=1)),
+        (Layer("up", 32), _depth(32), Layer("up", 24), _depth(24), Layer("up", 16, slope=1)),
         passes=1,
         blocks=1,
         d_state=16,

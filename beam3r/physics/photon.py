@@ -14,7 +14,7 @@ from beam3r.kernels.sweep import GROUPS
 from beam3r.physics.electrons import SHORT, ElectronTransport
 from beam3r.physics.scatter import POOL, Scatter, coarsened
 from beam3r.physics.tissue import AIR_HU, tissues
-from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, sharpened
+from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, sharpened, slope
 from beam3r.plan.beam_model import PhotonBeamModel
 from beam3r.plan.beams import ControlPoint
 
@@ -24,6 +24,15 @@ TAPER_MM = 9.0
 SKIN_MM = 5.0
 FLUENCE_PER_SPOT_DOSE = 8.0  # makes it about one at the isocentre in vacuum
 NODE_MULTIPLE, LEAST_NODES = 2 * POOL, 16
+EDGES = {  # before fitting
+    "tip width, mm": 0.65,
+    "side width, mm": 0.1,
+    "sharpening along height": 0.18,
+    "sharpening along depth": 0.1,
+    # Electrons fly on along the diverging rays, but the streams run parallel. Taking the field a little further
+    # downstream makes up for that.
+    "lead, cm": 0.3,
+}
 
 
 class PhotonPhysics(Physics):
@@ -36,8 +45,7 @@ class PhotonPhysics(Physics):
         # and hardening per 200 mm of water.
         spectrum = [[-1.3, 1.1, 0.1], [-1.2, 0.85, 0.1], [-1.7, 0.7, 0.05], [-1.7, 1.4, 0.1]]
         self.spectrum = nn.Parameter(torch.tensor(spectrum).flatten())
-        # Widths of the leaf edges in mm, then the sharpening along height and depth.
-        self.edges = nn.Parameter(torch.tensor([0.65, 0.1, 0.18, 0.1]))
+        self.edges = nn.Parameter(torch.tensor(list(EDGES.values())))
         self.electrons = ElectronTransport()
         self.scatter = Scatter()
 
@@ -77,9 +85,10 @@ class PhotonPhysics(Physics):
         window_gy = unit_gy * _taper(height_mm)[:, None] * _taper(z_mm)
         analytic = primary * window_gy
         background = 0.1 * fluence.amax((1, 2), keepdim=True) * window_gy
-        inputs = [density, primary, fluence]
+        unblurred = torch.addcmul(analytic.detach(), fluence, window_gy, value=-1)
+        corrections = analytic, background, slope(analytic, axis=1), unblurred
         far_gy = Term(far.lattice, unit_gy * far.coefficients)
-        return BeamView(lattice, inputs, analytic=analytic, corrections=(analytic, background), far=far_gy)
+        return BeamView(lattice, [density, primary, fluence], analytic=analytic, corrections=corrections, far=far_gy)
 
     def _lattice(self, anatomy: Anatomy, frame: BeamFrame, openings_mm: np.ndarray) -> Lattice | None:
         """The smallest box that holds the field and its margin wherever they meet the patient."""
@@ -110,8 +119,9 @@ class PhotonPhysics(Physics):
 
     def _aperture(self, openings_mm: Tensor, scale: Tensor, height_mm: Tensor, z_mm: Tensor) -> Tensor:
         """Fluence in vacuum, as a sum of one rectangle for each leaf pair. `scale` is distance over the SAD."""
+        tip_width_mm, side_width_mm, sharpening, _, lead_cm = self.edges
+        scale = scale + 10 * lead_cm / self.beam_model.sad_mm
         left, right, lower, upper = (scale[:, None] * openings_mm.T[:, None])[..., None]
-        tip_width_mm, side_width_mm, sharpening, _ = self.edges
         across = torch.erf((height_mm + right) / (2**0.5 * tip_width_mm))
         across = sharpened(across - torch.erf((height_mm + left) / (2**0.5 * tip_width_mm)), sharpening, axis=2)
         # Planes lie on slices, so along z a node takes its voxel's exact share, with slightly rounded corners.

@@ -13,7 +13,7 @@ from beam3r.kernels.paths import interpolate, path_dose
 from beam3r.physics.bragg import STEP_MM, BraggCurve, BraggModel, scaled_energy
 from beam3r.physics.scattering import displacement_variance, path_shifts
 from beam3r.physics.tissue import AIR_HU, WATER_EXCITATION_EV, stopping_number, tissues
-from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, gaussian, perceptron, sharpened
+from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, gaussian, perceptron, sharpened, slope
 from beam3r.plan.beam_model import ProtonBeamModel
 from beam3r.plan.beams import Beamlet
 
@@ -124,7 +124,6 @@ class ProtonPhysics(Physics):
 
         peak_mev_per_mm = curve.dose_mev_per_mm.detach().max()
         level_gy = unit_gy * peak_mev_per_mm / (2 * math.pi * (spot_mm**2 + (0.023 * curve.range_mm) ** 2))
-        slope = torch.gradient(core, dim=0)[0]
         envelope = fluence.detach() * (0.3 * peak_mev_per_mm)
         excess_mm2 = displacement_variance(rays.scattering_rad2_per_mm - power[:, None, None], depth_step_mm)
         inputs = [
@@ -137,7 +136,7 @@ class ProtonPhysics(Physics):
         ]
         source = unit_gy * (plane_dose + 0.02 * peak_mev_per_mm)
         halo = self._halo(anatomy, lattice, source, spot_mm**2 + spread_mm2, shape[:, 3:])
-        return BeamView(lattice, inputs, beamlet.energy_mev, core, (core, 2 * slope, envelope), halo)
+        return BeamView(lattice, inputs, beamlet.energy_mev, core, (core, slope(core, axis=0), envelope), halo)
 
     def _lattice(self, anatomy: Anatomy, beamlet: Beamlet, curve: BraggCurve) -> Lattice | None:
         """Scout on a few rays for where the beam stops and how wide it grows, and cover just that."""

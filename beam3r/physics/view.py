@@ -129,6 +129,13 @@ def sharpened(values: Tensor, amount: Tensor, axis: int) -> Tensor:
     return result
 
 
+def slope(values: Tensor, axis: int) -> Tensor:
+    """The change across each node's two neighbours, and zero at the ends. Adding some of it shifts `values`."""
+    count, result = values.shape[axis] - 2, torch.zeros_like(values)
+    torch.sub(*(values.detach().narrow(axis, start, count) for start in (2, 0)), out=result.narrow(axis, 1, count))
+    return result
+
+
 def perceptron(inputs: int, hidden: int, outputs: int, layers: int = 2) -> nn.Sequential:
     """A small smooth function that starts at zero: the trainable part of a physical constant."""
     widths = [inputs, *[hidden] * layers]

@@ -17,14 +17,13 @@ from beam3r.evaluation.map_metrics import tissue_mask
 from beam3r.io.files import naming
 from beam3r.io.images import read_ct, read_image
 from beam3r.nets.model import DoseModel
-from beam3r.physics.view import BeamView
 from beam3r.plan.beams import PlannedBeam
 from beam3r.simulation.labels import PHANTOM, VARIANT_SEPARATOR
 from beam3r.training.losses import Comparison, lean_loss, published_loss
 
 PATIENTS_IN_MEMORY = 64
 DOSE_SCALE_MAPS = 40
-CACHE_BYTES = 9 * 2**30
+CACHE_BYTES = 5 * 2**30
 NEAR_FLOOR = 0.01  # of the dose scale
 
 
@@ -80,7 +79,6 @@ class Scorer:
         self._model, self._device = model, device
         self._patient = lru_cache(PATIENTS_IN_MEMORY)(self._prepare)
         self._cache: dict[Label, tuple[Tensor, float]] = {}
-        self._views: dict[Label, BeamView] = {}
         self._cached_bytes = 0
 
     def _prepare(self, ct_path: Path) -> tuple[Patient, Tensor]:
@@ -103,22 +101,11 @@ class Scorer:
             self._cached_bytes += scaled.nbytes
         return found
 
-    def _view(self, label: Label, patient: Patient) -> BeamView | None:
-        """While the physics is frozen, an analytic dose is worth keeping."""
-        if label in self._views:
-            return self._views[label]
-        view = self._model.physics(patient.anatomy, label.planned.beam)
-        frozen = not any(parameter.requires_grad for parameter in self._model.physics.parameters())
-        if frozen and view and view.analytic is not None and self._cached_bytes < CACHE_BYTES:
-            self._views[label] = view
-            self._cached_bytes += view.analytic.nbytes * (len(view.inputs) + len(view.corrections))
-        return view
-
     def loss(self, label: Label, mirrored_axes: tuple[int, ...] = (), near_only: bool = False) -> Tensor | None:
         """None for a beam that misses the patient. `near_only` leaves out the faint far field, which is most voxels."""
         patient, tissue = self._patient(label.case.ct_path)
         scale_gy = self._model.config.dose_scale_gy
-        terms = self._model.terms(self._view(label, patient), mirrored_axes)
+        terms = self._model.terms(self._model.physics(patient.anatomy, label.planned.beam), mirrored_axes)
         if (found := patient.dose(terms, NEAR_FLOOR * scale_gy * near_only)) is None:
             return None
         start, predicted = found
