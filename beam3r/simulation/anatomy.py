@@ -4,6 +4,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image, as_index, as_vector
 from beam3r.nets.config import VOXEL_XYZ_MM
 from beam3r.physics.tissue import AIR_HU, fill_slices
@@ -18,7 +19,9 @@ REDRAWN_GAS_HU = -824  # the challenge's value for abdominal gas
 def outline(hu_zyx: np.ndarray) -> np.ndarray:
     """The patient without the couch or blankets."""
     solid = ndimage.minimum_filter(hu_zyx > SKIN_HU, (1, 5, 5))
-    parts, _ = ndimage.label(solid)
+    parts, count = ndimage.label(solid)
+    if count == 0:
+        raise InputError(f"no body found: nothing of any size is above {SKIN_HU} HU")
     largest = parts == 1 + np.bincount(parts.ravel())[1:].argmax()
     return fill_slices(ndimage.maximum_filter(largest, (1, 5, 5)) & (hu_zyx > SKIN_HU))
 

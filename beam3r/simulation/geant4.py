@@ -13,7 +13,7 @@ import numpy as np
 from scipy import stats
 
 from beam3r.errors import InputError
-from beam3r.geometry.grid import IDENTITY, Image
+from beam3r.geometry.grid import Image
 from beam3r.physics.tissue import tissues
 from beam3r.plan.beam_model import challenge_beam_models
 from beam3r.plan.beams import Beam, Particle
@@ -77,9 +77,10 @@ def _write_geometry(ct: Image, folder: Path) -> np.ndarray:
 
 @contextmanager
 def monte_carlo(ct: Image, particle: Particle, transport: Transport, prefix: Path) -> Iterator[Simulate]:
-    """Yield a function of a beam, a number of histories and a generator: dose to medium in the challenge's units."""
-    if not np.allclose(ct.grid.direction, IDENTITY):
-        raise InputError("direction: Monte Carlo cases must be stored along the LPS axes")
+    """Yield a function of a beam, a number of histories and a generator: dose to medium in the challenge's units.
+
+    The CT must be stored along the LPS axes.
+    """
     prefix = prefix.resolve()
     program = build_driver(prefix)
     field_tesla = challenge_beam_models()[0].field_z_tesla if particle == "photon" else 0
@@ -114,7 +115,7 @@ def monte_carlo(ct: Image, particle: Particle, transport: Transport, prefix: Pat
             complaints: list[bytes] = []
             while (line := process.stderr.readline()) != b"done\n":
                 if not line:
-                    raise RuntimeError(f"Geant4 stopped: {b''.join(complaints[-20:]).decode(errors='replace')}")
+                    raise ChildProcessError(f"Geant4 stopped: {b''.join(complaints[-20:]).decode(errors='replace')}")
                 complaints.append(line)
             deposit_mev = np.fromfile(folder / "deposit.f32", np.float32).reshape(grams.shape)
             return deposit_mev * gy_per_mev * np.float32(nominal_histories(beam) / histories)

@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from beam3r.errors import InputError
-from beam3r.geometry.grid import Image
+from beam3r.geometry.grid import IDENTITY, Image
+from beam3r.io.files import naming
 from beam3r.io.images import read_ct, write_image
 from beam3r.io.plans import read_plan, write_plan
 from beam3r.physics.tissue import body_mask
-from beam3r.plan.beams import Particle
+from beam3r.plan.beam_model import challenge_beam_models
+from beam3r.plan.beams import ControlPoint, Particle
 from beam3r.simulation.anatomy import patient_variant, phantom
 from beam3r.simulation.geant4 import Transport, monte_carlo
 from beam3r.simulation.plans import draw_beams
@@ -75,7 +77,9 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
         particle, rng = drawing.particle, _generator(drawing.seed, case.name, drawing.particle)
         if ct_path:
             masked = (variant + zlib.crc32(ct_path.name.encode())) % RAW_EVERY != 0
-            ct = patient_variant(read_ct(ct_path), particle, rng, masked, drawing.altered)
+            source = read_ct(ct_path)
+            with naming(ct_path):
+                ct = patient_variant(source, particle, rng, masked, drawing.altered)
         else:
             ct = phantom(particle, rng, slabs=variant % 2 == 1)
         (case / "image").mkdir(parents=True, exist_ok=True)
@@ -86,7 +90,11 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
 
 def simulate_case(case: Path, simulation: Simulation, progress: Callable[[], object] = lambda: None) -> None:
     """Write the dose of every beam of the case's plan that has none yet."""
-    plan = read_plan(case / f"{case.name}.json")
+    plan_path = case / f"{case.name}.json"
+    plan, (photon, proton) = read_plan(plan_path), challenge_beam_models()
+    for planned in plan:
+        with naming(plan_path, planned.name):
+            photon.check(planned.beam) if isinstance(planned.beam, ControlPoint) else proton.check(planned.beam)
     missing = [planned for planned in plan if not (case / "dose" / f"{planned.name}.mha").exists()]
     for _ in range(len(plan) - len(missing)):
         progress()
@@ -94,6 +102,8 @@ def simulate_case(case: Path, simulation: Simulation, progress: Callable[[], obj
         return
     _record(case, simulation, [nominal_histories(planned.beam) for planned in plan], resumed=len(missing) < len(plan))
     ct = read_ct(case / "image/ct.mha")
+    if not np.allclose(ct.grid.direction, IDENTITY):
+        raise InputError(f"{case / 'image/ct.mha'}: direction: a case must be stored along the LPS axes")
     body = body_mask(ct.values_zyx)
 
     def write(folder: str, name: str, dose_gy: np.ndarray) -> None:

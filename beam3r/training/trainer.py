@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -57,6 +58,7 @@ class Trainer:
         names = "\n".join(f"{label.case.name}/{label.planned.name}" for label in (*training, *validation))
         self.identity = dataclasses.asdict(recipe) | {
             "preset": config.preset,
+            "starting bundle": json.dumps(self.history),
             "particle": config.particle,
             "nodes": config.lattice.nodes,
             "labels": hashlib.sha256(names.encode()).hexdigest(),
