@@ -25,9 +25,9 @@ SKIN_MM = 5.0
 FLUENCE_PER_SPOT_DOSE = 8.0  # makes it about one at the isocentre in vacuum
 NODE_MULTIPLE, LEAST_NODES = 2 * POOL, 16
 EDGES = {  # before fitting
-    "tip width, mm": 0.65,
+    "tip width, mm": 0.85,
     "side width, mm": 0.1,
-    "sharpening along height": 0.18,
+    "sharpening along height": 0.16,
     "sharpening along depth": 0.1,
     # Electrons fly on along the diverging rays, but the streams run parallel. Taking the field a little further
     # downstream makes up for that.
@@ -123,7 +123,9 @@ class PhotonPhysics(Physics):
         scale = scale + 10 * lead_cm / self.beam_model.sad_mm
         left, right, lower, upper = (scale[:, None] * openings_mm.T[:, None])[..., None]
         across = torch.erf((height_mm + right) / (2**0.5 * tip_width_mm))
-        across = sharpened(across - torch.erf((height_mm + left) / (2**0.5 * tip_width_mm)), sharpening, axis=2)
+        across = across - torch.erf((height_mm + left) / (2**0.5 * tip_width_mm))
+        # A soft edge sharpened twice is as steep as a hard one, but aliases less.
+        across = sharpened(sharpened(across, sharpening, axis=2), sharpening, axis=2)
         # Planes lie on slices, so along z a node takes its voxel's exact share, with slightly rounded corners.
         half_mm = (z_mm[1] - z_mm[0]) / 2
 
