@@ -65,7 +65,7 @@ def from_ct(ct_path: Path, particle: Particle, plan: Path | None, scratch: Path)
     if particle == "proton":
         beams = list(islice(_spots(centre_mm, count, rng), count))
     else:
-        lent = [planned.beam for planned in read_plan(plan)] if plan else draw_beams(ct, particle, count, False, rng)
+        lent = [planned.beam for planned in read_plan(plan)] if plan else draw_beams(ct, particle, count, "mixed", rng)
         beams = [replace(beam, isocenter_mm=as_vector(centre_mm)) for beam in lent if isinstance(beam, ControlPoint)]
         if not beams:
             raise InputError(f"{plan}: --plan: expected a photon plan")

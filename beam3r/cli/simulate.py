@@ -16,6 +16,12 @@ class TransportName(StrEnum):
     CONDENSED = "condensed"
 
 
+class FieldsName(StrEnum):
+    SMALL = "small"
+    MIXED = "mixed"
+    LARGE = "large"
+
+
 def simulate(
     labels: Annotated[Path, typer.Argument(metavar="LABELS", help="Folder of cases, made or added to.")],
     cts: Annotated[
@@ -30,7 +36,9 @@ def simulate(
     phantoms: Annotated[int, typer.Option(min=0, help="Water and slab cases, in turn.")] = 0,
     maps: Annotated[int, typer.Option(min=1, help="Beams in each case.")] = 10,
     alter: Annotated[bool, typer.Option(help="Warp each CT and vary its tissues, as training wants.")] = True,
-    small_fields: Annotated[bool, typer.Option("--small-fields", help="Draw apertures of at most 5 cm.")] = False,
+    fields: Annotated[
+        FieldsName, typer.Option(help="Apertures: small, up to 5 cm; large, 10 to 20 cm; or mixed.")
+    ] = FieldsName.MIXED,
     noise: Annotated[bool, typer.Option(help="Also write noise/, as a reference wants.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="Seed of the cases and of the transport.")] = 0,
 ) -> None:
@@ -64,6 +72,6 @@ def simulate(
         wanted += [(variant, path) for path in files for variant in range(variants)]
         with progress(len(wanted) * maps) as advance:
             for variant, path in sorted(wanted, key=lambda pair: pair[0]):  # a run cut short still has every patient
-                case = draw_case(labels, path, variant, Drawing(particle.value, maps, alter, small_fields, seed))
+                case = draw_case(labels, path, variant, Drawing(particle.value, maps, alter, fields.value, seed))
                 simulate_case(case, simulation, advance)
     log.info("%s: every map is simulated", labels)

@@ -18,7 +18,7 @@ from beam3r.plan.beam_model import challenge_beam_models
 from beam3r.plan.beams import ControlPoint, Particle
 from beam3r.simulation.anatomy import patient_variant, phantom
 from beam3r.simulation.geant4 import Transport, monte_carlo
-from beam3r.simulation.plans import draw_beams
+from beam3r.simulation.plans import Fields, draw_beams
 from beam3r.simulation.sources import nominal_histories
 
 VARIANT_SEPARATOR = "--"  # PATIENT--VARIANT, so that a split keeps a patient's variants together
@@ -41,7 +41,7 @@ class Drawing:
     particle: Particle
     maps: int  # in each case
     altered: bool
-    small_fields: bool
+    fields: Fields
     seed: int
 
 
@@ -84,7 +84,7 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
             ct = phantom(particle, rng, slabs=variant % 2 == 1)
         (case / "image").mkdir(parents=True, exist_ok=True)
         write_image(case / "image/ct.mha", ct)
-        write_plan(plan_path, draw_beams(ct, particle, drawing.maps, drawing.small_fields, rng))
+        write_plan(plan_path, draw_beams(ct, particle, drawing.maps, drawing.fields, rng))
     return case
 
 

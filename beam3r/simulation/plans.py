@@ -1,5 +1,7 @@
 """Random beams like the challenge's, and beyond them."""
 
+from typing import Literal
+
 import numpy as np
 
 from beam3r.geometry.grid import Image, as_vector
@@ -8,17 +10,19 @@ from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle
 from beam3r.simulation.anatomy import outline
 
 SOURCE_DISTANCE_MM = 1000.0
-FIELD_SIZES_MM, FIELD_SHARES = (50, 115, 200), (0.3, 0.62, 0.08)  # upper limits, and how often each is used
+Fields = Literal["small", "mixed", "large"]
+FIELD_SIZES_MM = 50, 115, 200  # upper limits
+MIXED_SHARES = 0.3, 0.62, 0.08
 
 
-def draw_beams(ct: Image, particle: Particle, count: int, small_fields: bool, rng: np.random.Generator) -> list[Beam]:
+def draw_beams(ct: Image, particle: Particle, count: int, fields: Fields, rng: np.random.Generator) -> list[Beam]:
     """Beams aimed anywhere in the body, so that some graze it, but away from the ends of the image."""
     inside = np.argwhere(outline(ct.values_zyx)[:, ::3, ::3]) * [1, 3, 3]
     central = inside[abs(inside[:, 0] / ct.grid.shape_zyx[0] - 0.5) < 0.3]
     targets_mm = ct.grid.to_mm(rng.choice(central, count)[:, ::-1] + rng.uniform(-0.5, 0.5, (count, 3))).round(3)
     if particle == "proton":
         return [_beamlet(target_mm, rng) for target_mm in targets_mm]
-    return [_control_point(target_mm, small_fields, rng) for target_mm in targets_mm]
+    return [_control_point(target_mm, fields, rng) for target_mm in targets_mm]
 
 
 def _angle_deg(rng: np.random.Generator) -> float:
@@ -34,9 +38,13 @@ def _beamlet(target_mm: np.ndarray, rng: np.random.Generator) -> Beamlet:
     return Beamlet(as_vector(source_mm.round(4)), as_vector(target_mm), round(float(energy_mev), 4))
 
 
-def _control_point(isocenter_mm: np.ndarray, small: bool, rng: np.random.Generator) -> ControlPoint:
+def _control_point(isocenter_mm: np.ndarray, fields: Fields, rng: np.random.Generator) -> ControlPoint:
     model, _ = challenge_beam_models()
-    largest_mm = FIELD_SIZES_MM[0] if small else rng.choice(FIELD_SIZES_MM, p=FIELD_SHARES)
+    largest_mm = (
+        rng.choice(FIELD_SIZES_MM, p=MIXED_SHARES)
+        if fields == "mixed"
+        else FIELD_SIZES_MM[0 if fields == "small" else -1]
+    )
     width_mm, height_mm = rng.uniform([0.1 if largest_mm < FIELD_SIZES_MM[-1] else 0.5, 0.4], 1) * largest_mm
     pairs = max(round(height_mm / model.leaf_width_mm), 1)
     left, right = _leaf_tips_mm(pairs, width_mm, rng) + rng.uniform(-30, 30)

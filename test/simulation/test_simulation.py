@@ -38,7 +38,7 @@ def test_protons_are_a_parallel_gaussian_of_the_tabulated_widths(aim):
 
 @pytest.mark.parametrize("ct_path", [SAMPLE_CT, None])
 def test_a_seed_gives_one_case_whose_beams_the_engine_accepts(tmp_path, shipped, ct_path):
-    first, second = (draw_case(tmp_path / name, ct_path, 1, Drawing("photon", 20, True, False, 3)) for name in "ab")
+    first, second = (draw_case(tmp_path / name, ct_path, 1, Drawing("photon", 20, True, "mixed", 3)) for name in "ab")
     np.testing.assert_array_equal(*(read_ct(case / "image/ct.mha").values_zyx for case in (first, second)))
     plan = read_plan(first / f"{first.name}.json")
     assert plan == read_plan(second / f"{second.name}.json") and len(plan) == 20
