@@ -1,8 +1,21 @@
+import logging
+import signal
+
 import numpy as np
 import pytest
 
 from beam3r.engine import DoseEngine
 from beam3r.plan.beams import Beamlet, ControlPoint
+
+
+@pytest.fixture(autouse=True)
+def _undo_main(monkeypatch):
+    """The command line's main() takes over logging and SIGTERM, and many tests call it in this process."""
+    for name in "handlers", "propagate":
+        monkeypatch.setattr(logging.getLogger("beam3r"), name, getattr(logging.getLogger("beam3r"), name))
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid
 from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
 from beam3r.kernels.fan import fan_depth
@@ -22,6 +23,7 @@ GY_PER_PHOTON_PER_CM2 = 6e-12  # about the collision kerma of a 6 MV spectrum in
 MARGIN_MM = 18.0  # around the field, for the electrons that leave it
 TAPER_MM = 9.0
 SKIN_MM = 5.0
+FURTHEST_MM = 900.0  # from the isocentre, along the beam
 FLUENCE_PER_SPOT_DOSE = 8.0  # makes it about one at the isocentre in vacuum
 NODE_MULTIPLE, LEAST_NODES = 2 * POOL, 16
 EDGES = {  # before fitting
@@ -100,11 +102,17 @@ class PhotonPhysics(Physics):
         span_mm = anatomy.depth_span_mm(frame, sad_mm, heights_mm, 1 / sad_mm, MARGIN_MM)
         if span_mm is None:
             return None
+        if max(-span_mm[0], span_mm[1]) > FURTHEST_MM:
+            raise InputError(
+                f"iso_center: the image reaches over {FURTHEST_MM:g} mm from {frame.anchor_mm} along the beam"
+            )
         scales = 1 + np.array(span_mm) / sad_mm
         across_mm, along_mm = np.outer(heights_mm, scales), np.outer([lower.min(), upper.max()], scales)
         slice_mm, centre = anatomy.grid.spacing_xyz_mm[2], anatomy.grid.to_index(frame.anchor_mm)[2]
-        first = max(centre + (along_mm.min() - MARGIN_MM) / slice_mm, -TAPER_MM / slice_mm)
-        last = min(centre + (along_mm.max() + MARGIN_MM) / slice_mm, anatomy.grid.shape_zyx[0] + TAPER_MM / slice_mm)
+        # A ray that meets the image in the first plane must still be on the lattice in the last.
+        ends = np.outer(np.array([0, anatomy.grid.shape_zyx[0]]) - centre, [1, scales[1] / scales[0]]) * slice_mm
+        first = centre + max(along_mm.min() - MARGIN_MM, ends.min() - TAPER_MM) / slice_mm
+        last = centre + min(along_mm.max() + MARGIN_MM, ends.max() + TAPER_MM) / slice_mm
         if first >= last:
             return None
         depth_step_mm, height_step_mm = self.node_spacing_mm

@@ -217,6 +217,7 @@ def test_the_sum_is_the_weighted_sum_of_the_maps_in_any_company(shipped, aim, pa
         ("photon", {"left_mm": (0.0,) * 60}, "80 leaf pairs, got 60"),
         ("photon", {"left_mm": (-200.0,) * 80, "right_mm": (200.0,) * 80}, "1600 cm2"),
         ("photon", {"gantry_deg": np.nan}, "finite"),
+        ("photon", {"isocenter_mm": (0.0, -1e5, 0.0)}, "iso_center"),
         ("proton", {"energy_mev": 230.0}, "energy"),
         ("proton", {"energy_mev": np.nan}, "energy"),
         ("proton", {"target_mm": (0.0, 0.0, 40.0)}, "coplanar"),
@@ -240,3 +241,14 @@ def test_the_other_particle_and_unknown_devices_are_refused(shipped, aim):
         shipped["photon"].check(aim("proton", 0))
     with pytest.raises(InputError, match="device"):
         DoseEngine.load("photon", device="cuda:99")
+
+
+def test_a_field_longer_than_the_image_is_attenuated_along_its_own_rays(shipped, aim, monkeypatch):
+    monkeypatch.setattr(shipped["photon"].model, "corrects", False)
+    hu = np.zeros((30, 150, 30), np.int16)
+    hu[25:, 10:40] = 1500  # in the last slices and upstream, so that rays through it leave the image early
+    ct = Image(Grid(hu.shape, (2.0, 2.0, 2.0), (-29.0, -149.0, 30.0)), hu)
+    longer = Image(ct.grid.crop((0, 0, 0), (60, 150, 30)), np.pad(hu, [(0, 30), (0, 0), (0, 0)], constant_values=-1023))
+    beam = aim("photon", 0, pairs=range(40, 66))
+    found, expected = (dose(shipped["photon"], image, beam)[:30] for image in (ct, longer))
+    assert abs(found - expected).max() < 0.01 * expected.max()

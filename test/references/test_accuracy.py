@@ -1,0 +1,46 @@
+"""The shipped weights against Geant4, on beams and a patient that they were not trained on."""
+
+import json
+import runpy
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from beam3r.engine import DoseEngine
+from beam3r.evaluation.map_metrics import score_map, tissue_mask
+from beam3r.io.plans import read_plan
+
+HERE = Path(__file__).parent
+MAKER = runpy.run_path(str(HERE / "make_references.py"))
+# net_rms, tissue_idd and the error of the total: about a third above the shipped weights' scores on these beams.
+LIMITS = {"photon": (0.012, 0.011, 0.01), "proton": (0.0085, 0.007, 0.01)}
+
+
+def mean_scores(engine, particle):
+    ct, stored, rows = MAKER["sample_ct"](particle), np.load(HERE / f"{particle}.npz"), []
+    plan = read_plan(HERE / f"{particle}.json")
+    for planned, patch in zip(plan, engine.maps(engine.prepare(ct), [each.beam for each in plan]), strict=True):
+        dose_gy, noise_gy = (stored[f"{planned.name}_{part}"] * stored["step_gy"] for part in ("dose", "noise"))
+        scores = score_map(dose_gy, patch.expand(ct.grid), ct.grid, planned.beam, tissue_mask(ct.values_zyx), noise_gy)
+        rows.append([scores["net_rms"], scores["tissue_idd"], abs(scores["total"] - 1)])
+    return np.mean(rows, axis=0)
+
+
+@pytest.mark.parametrize("particle", LIMITS)
+def test_dose_through_lung_matches_geant4_and_the_network_helps(shipped, particle):
+    scores = mean_scores(shipped[particle], particle)
+    np.testing.assert_array_less(scores, LIMITS[particle])
+
+    analytic = deepcopy(shipped[particle].model)
+    analytic.corrects = False
+    assert scores[0] < mean_scores(DoseEngine(analytic, torch.device("cpu")), particle)[0]
+
+
+@pytest.mark.parametrize("energy_mev, geant4_mm", json.loads((HERE / "r80_mm.json").read_text()).items())
+def test_proton_range_is_geant4s_within_half_a_millimetre(shipped, energy_mev, geant4_mm):
+    engine, block = shipped["proton"], MAKER["BLOCK"]
+    (patch,) = engine.maps(engine.prepare(block), [MAKER["block_beamlet"](float(energy_mev))])
+    assert MAKER["r80_mm"](patch.expand(block.grid)) == pytest.approx(geant4_mm, abs=0.5)
