@@ -15,7 +15,7 @@ from beam3r.io.plans import read_plan
 
 HERE = Path(__file__).parent
 MAKER = runpy.run_path(str(HERE / "make_references.py"))
-# net_rms, tissue_idd and the error of the total: about a third above the shipped weights' scores on these beams.
+# net_rms, tissue_idd and the error of the total: a little above the shipped weights' scores on these beams.
 LIMITS = {"photon": (0.012, 0.011, 0.01), "proton": (0.0085, 0.007, 0.01)}
 
 
