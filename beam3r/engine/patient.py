@@ -6,7 +6,7 @@ from torch import Tensor
 
 from beam3r.engine.resampler import resample
 from beam3r.errors import InputError
-from beam3r.geometry.grid import Image, Index, Patch, as_index
+from beam3r.geometry.grid import Image, Index, Patch, as_index, box_at
 from beam3r.geometry.regrid import Orientation, regridding
 from beam3r.nets.model import DoseModel
 from beam3r.physics.tissue import AIR_HU, MAX_HU, body_mask
@@ -38,13 +38,13 @@ class Patient:
         )
 
         tables = [table.astype(np.float32) for table in (model.physics.quantity_by_hu(), model.physics.medium_by_hu())]
-        quantity, medium = np.empty((2, *hu[box].shape), np.float32)
+        quantity, medium = (np.empty(hu[box].shape, np.float32) for _ in tables)
         for z, plane in enumerate(hu[box]):  # by slices, so that no temporary is as large as the image
             whole_hu = np.rint(plane.astype(np.float32, copy=False).clip(AIR_HU, MAX_HU)).astype(np.intp)
             for table, out in zip(tables, (quantity, medium), strict=True):
                 table.take(whole_hu - AIR_HU, out=out[z], mode="clip")
             medium[z] *= body_mask(whole_hu[None])[0]
-        self._medium = torch.from_numpy(medium.copy()).to(device)
+        self._medium = torch.from_numpy(medium).to(device)
         on_model = self._regridding.to_model(torch.from_numpy(quantity).to(device))
         self.anatomy = model.physics.anatomy(on_model, self._regridding.grid)
 
@@ -54,8 +54,7 @@ class Patient:
         if found is None:
             return None
         start, values = self._regridding.to_image(*found)
-        box = tuple(slice(first, first + count) for first, count in zip(start, values.shape, strict=True))
-        return as_index(np.add(start, self._start)), values.mul_(self._medium[box])
+        return as_index(np.add(start, self._start)), values.mul_(self._medium[box_at(start, values.shape)])
 
     def patch(self, terms: list[Term], cutoff_gy: float = 0.0) -> Patch:
         """The map as it is stored: on the image's own grid, and zero unless above the cutoff as a float64."""

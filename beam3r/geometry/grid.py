@@ -22,6 +22,10 @@ def as_index(values: ArrayLike) -> Index:
     return z, y, x
 
 
+def box_at(start_zyx: Index, shape_zyx: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(first, first + count) for first, count in zip(start_zyx, shape_zyx, strict=True))
+
+
 @dataclass(frozen=True)
 class Grid:
     """Voxel centres in LPS millimetres, as ITK defines them. `direction` is row-major; its columns are the axes."""
@@ -83,7 +87,7 @@ class Patch:
 
     @property
     def box(self) -> tuple[slice, ...]:
-        return tuple(slice(a, a + n) for a, n in zip(self.start_zyx, self.values_zyx.shape, strict=True))
+        return box_at(self.start_zyx, self.values_zyx.shape)
 
     def expand(self, grid: Grid) -> np.ndarray:
         whole = np.zeros(grid.shape_zyx, np.float32)

@@ -20,7 +20,6 @@ from beam3r.plan.beams import Particle
 
 FORMAT_VERSION = 1
 PLATFORM_WEIGHTS = Path("/opt/ml/model")
-PARTICLES: tuple[Particle, ...] = ("photon", "proton")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from beam3r.errors import InputError
 from beam3r.geometry.grid import IDENTITY, Image
 from beam3r.io.files import naming
-from beam3r.io.images import read_ct, write_image
+from beam3r.io.images import FORMATS, read_ct, write_image
 from beam3r.io.plans import read_plan, write_plan
 from beam3r.physics.tissue import body_mask
 from beam3r.plan.beam_model import challenge_beam_models
@@ -23,7 +23,7 @@ from beam3r.simulation.sources import nominal_histories
 
 VARIANT_SEPARATOR = "--"  # PATIENT--VARIANT, so that a split keeps a patient's variants together
 PHANTOM = "phantom"
-CT_SUFFIXES = (".mha", ".mhd", ".nii", ".nii.gz", ".nrrd")
+CT_SUFFIXES = tuple(FORMATS)
 RAW_EVERY = 4  # one variant in this many keeps its couch and its air
 
 

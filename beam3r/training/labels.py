@@ -14,6 +14,7 @@ from beam3r.engine.resampler import coverage
 from beam3r.errors import InputError
 from beam3r.evaluation.cases import Case, find_cases, map_path, read_on_grid
 from beam3r.evaluation.map_metrics import tissue_mask
+from beam3r.geometry.grid import box_at
 from beam3r.io.files import naming
 from beam3r.io.images import read_ct, read_image
 from beam3r.nets.model import DoseModel
@@ -109,7 +110,7 @@ class Scorer:
         if (found := patient.dose(terms, NEAR_FLOOR * scale_gy * near_only)) is None:
             return None
         start, predicted = found
-        box = tuple(slice(first, first + count) for first, count in zip(start, predicted.shape, strict=True))
+        box = box_at(start, predicted.shape)
         scaled, total_gy = self._dose(label, patient, tissue)
         dose_gy = scaled[box].to(predicted).mul_(scale_gy)
         pair = Comparison(
