@@ -1,0 +1,66 @@
+// Dose-volume histograms and their table. Ticking a structure also draws its contours.
+
+const STRUCTURE_COLOURS = [
+  [230, 50, 160], [0, 160, 220], [240, 140, 0], [40, 170, 70], [140, 90, 230],
+  [225, 55, 50], [0, 165, 150], [175, 160, 0], [165, 105, 60], [110, 130, 160],
+];
+const FIRST_SHOWN = 6;
+const DVH_COLUMNS = { min_gy: "Min", mean_gy: "Mean", max_gy: "Max", d98_gy: "D98", d95_gy: "D95", d50_gy: "D50", d2_gy: "D2" };
+
+function setUpStructures() {
+  const isTarget = (structure) => Number(structure.label === content.target_label);
+  const ranked = content.structures.list
+    .map((structure, index) => ({ ...structure, code: index + 1 }))
+    .sort((a, b) => isTarget(b) - isTarget(a) || b.dose.mean_gy - a.dose.mean_gy);
+  const heading = (title, unit) => element("th", {}, title, element("small", {}, unit));
+  const headings = [heading("Structure", ""), heading("Volume", "cm³"), ...Object.values(DVH_COLUMNS).map((title) => heading(title, doseUnit))];
+  byId("dvh-table").append(element("tr", {}, ...headings), ...ranked.map(structureRow));
+  byId("dvh-caption").textContent = volumes.reference ? "Dashed lines and small figures are the reference's" : "";
+  byId("structures").hidden = false;
+  drawHistograms();
+}
+
+function structureRow(structure, rank) {
+  const colour = STRUCTURE_COLOURS[rank % STRUCTURE_COLOURS.length];
+  const box = element("input", { type: "checkbox", checked: rank < FIRST_SHOWN });
+  if (box.checked) state.shown.set(structure.code, colour);
+  box.oninput = () => {
+    if (box.checked) state.shown.set(structure.code, colour);
+    else state.shown.delete(structure.code);
+    eye.shadows = null;
+    drawHistograms();
+    drawPlanes();
+    drawEye();
+  };
+  const warnings = Object.keys(CURVES)
+    .filter((role) => structure[role]?.outside_percent > 0)
+    .map((role) => element("small", {}, `${+structure[role].outside_percent.toPrecision(3)} % lies beyond the ${role}'s grid, and counts as 0 Gy`));
+  const doseCell = (key) =>
+    element("td", {}, doseNumber(structure.dose[key]), element("small", {}, structure.reference ? doseNumber(structure.reference[key]) : ""));
+  return element(
+    "tr",
+    {},
+    element("td", {}, element("label", {}, box, swatch(colour), structure.name), ...warnings),
+    element("td", {}, structure.volume_cm3.toFixed(structure.volume_cm3 < 1 ? 3 : 1)),
+    ...Object.keys(DVH_COLUMNS).map(doseCell),
+  );
+}
+
+function drawHistograms() {
+  const curves = [...state.shown].flatMap(([code, colour]) => {
+    const structure = content.structures.list[code - 1];
+    return Object.keys(CURVES)
+      .filter((role) => structure[role])
+      .map((role) => ({
+        name: structure.name,
+        colour: css(colour),
+        dashed: CURVES[role].dashed,
+        first: 0,
+        step: structure[role].bin_gy / unitGy,
+        values: structure[role].volume_percent,
+      }));
+  });
+  const highest = Math.max(content.level_gy / unitGy, ...curves.map((curve) => curve.step * curve.values.length));
+  const titles = { xTitle: `Dose (${doseUnit})`, yTitle: "Volume (%)" };
+  drawChart(byId("dvh"), curves, { ...titles, xRange: [0, 1.02 * highest], yTop: 102, width: 520, height: 400 });
+}
