@@ -1,1 +1,41 @@
 """BEAM3R: a neural radiotherapy dose engine. Research software, not a medical device."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from beam3r.errors import InputError
+
+if TYPE_CHECKING:
+    from beam3r.api.calculator import DoseCalculator
+    from beam3r.api.images import load_image, save_image
+    from beam3r.api.plans import load_plan
+    from beam3r.plan.beams import Beamlet, ControlPoint, PlannedBeam
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that the command line starts at once and the engine needs no file libraries."""
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+__all__ = [
+    "Beamlet",
+    "ControlPoint",
+    "DoseCalculator",
+    "InputError",
+    "PlannedBeam",
+    "load_image",
+    "load_plan",
+    "save_image",
+]
+_MODULES = {
+    "DoseCalculator": "api.calculator",
+    "load_plan": "api.plans",
+    **dict.fromkeys(["load_image", "save_image"], "api.images"),
+    **dict.fromkeys(["Beamlet", "ControlPoint", "PlannedBeam"], "plan.beams"),
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,6 +1,5 @@
 """beam3r dose"""
 
-import time
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 
 from beam3r.cli.console import log, progress
-from beam3r.cli.options import Device, Weights
+from beam3r.cli.options import Device, Scheduler, Weights
 from beam3r.errors import InputError
 
 
@@ -18,63 +17,66 @@ class Modality(StrEnum):
 
 
 def dose(
-    image: Annotated[Path, typer.Argument(metavar="IMAGE", help="CT in HU: .mha, .mhd, .nii, .nii.gz or .nrrd.")],
-    plan: Annotated[Path, typer.Argument(metavar="PLAN", help="Plan JSON, as in the DoseRAD2026 data set.")],
+    image: Annotated[
+        Path,
+        typer.Argument(
+            metavar="IMAGE",
+            help=".mha, .mhd, .nii, .nii.gz, .nrrd or a folder with a DICOM series. Without PLAN, a folder of cases.",
+        ),
+    ],
+    plan: Annotated[
+        Path | None, typer.Argument(metavar="[PLAN]", help="Plan JSON, as in the DoseRAD2026 data set.")
+    ] = None,
+    *,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="SUM", help="Summed dose in Gy: .mha, .nii, .nii.gz or .nrrd.")
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="SUM", help="Summed dose in Gy: .mha, .nii, .nii.gz, .nrrd, or .dcm for RTDOSE."
+        ),
     ],
     per_map: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also write each control point or beamlet here, unweighted.")
     ] = None,
-    modality: Annotated[Modality, typer.Option(help="What IMAGE is. MR is not supported yet.")] = Modality.CT,
+    influence: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the dose-influence matrix, as SciPy's sparse .npz.")
+    ] = None,
+    influence_cutoff: Annotated[
+        float, typer.Option(metavar="PERCENT", help="Leave out entries up to this share of their map's maximum.")
+    ] = 0.0,
+    influence_mask: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Leave out the voxels where this image is 0.")
+    ] = None,
+    modality: Annotated[Modality, typer.Option(help="What IMAGE is: a CT in HU, or an MR image.")] = Modality.CT,
+    region: Annotated[str | None, typer.Option(metavar="NAME", help="Regional synthetic-CT model, for MR.")] = None,
     weights: Weights = None,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
-    """Compute the summed dose of a plan on its image's grid.
+    """Compute the summed dose of a plan on its image's grid, or of every case of a data set.
 
-    A weight of 1 is 1e7 photons per cm2 of aperture, or 1e6 protons.
+    A weight of 1 is 1e7 photons per cm2 of aperture, or 1e6 protons. For a data set (NAME/NAME.json and
+    NAME/image/ct.mha or mr.mha), each output is a folder, and a second run skips the finished cases.
 
     \b
     Examples:
       beam3r dose ct.mha plan.json -o dose.mha
-      beam3r dose ct.nii.gz plan.json -o dose.nii.gz --per-map maps
+      beam3r dose ct.nii.gz plan.json -o dose.nii.gz --per-map maps --influence matrix.npz
+      beam3r dose dicom-folder plan.json -o rtdose.dcm
+      beam3r dose mr.mha plan.json -o dose.mha --modality mr
+      beam3r dose cases -o doses --scheduler tcp://127.0.0.1:8786
     """
-    if modality is Modality.MR:
-        raise InputError(f"{image}: --modality mr: MR input is not supported yet; give a CT or a synthetic CT")
-    for source in image, plan:
-        if output.exists() and source.exists() and output.samefile(source):
-            raise InputError(f"{output}: --output would overwrite an input")
+    if plan is None and image.is_file():
+        raise InputError(f"{image}: an image needs a PLAN after it; only a folder of cases does not")
+    if plan is not None and scheduler is not None:
+        raise InputError("--scheduler: applies only to a folder of cases")
 
-    from beam3r.io.doses import write_maps_and_sum
-    from beam3r.io.files import Staging, naming
-    from beam3r.io.images import read_ct, reserve_image, write_reserved
-    from beam3r.io.plans import read_plan_by_location
+    from beam3r.cohort.dose import DoseRequest, dose_jobs
+    from beam3r.cohort.runner import require_success, run_cases
 
-    located = read_plan_by_location(plan)
-    beams = [planned.beam for planned in located.values()]
-    beam_weights = [planned.weight for planned in located.values()]
-    with Staging() as staging:
-        sum_path = reserve_image(staging, output)
-        ct = read_ct(image)
-
-        from beam3r.engine import DoseEngine  # last: bad files are refused without waiting for PyTorch
-
-        engine = DoseEngine.load(beams[0].particle, weights, device)
-        for location, planned in located.items():
-            with naming(plan, location):
-                engine.check(planned.beam)
-        started = time.perf_counter()
-        with naming(image):
-            patient = engine.prepare(ct)
-        with progress(len(beams)) as advance:
-            if per_map is None:
-                total = engine.summed(patient, beams, beam_weights, advance)
-            else:
-                paths = [staging.add(per_map / f"{planned.name}.mha") for planned in located.values()]
-                total = write_maps_and_sum(engine.maps(patient, beams), ct.grid, paths, beam_weights, advance)
-        write_reserved(sum_path, total)
-
-    peak_gy, seconds = float(total.values_zyx.max()), time.perf_counter() - started
-    log.info("%s: %d %s maps in %.2f s, maximum %.4g Gy", output, len(beams), engine.particle, seconds, peak_gy)
-    if peak_gy == 0:
-        log.warning("The dose is zero everywhere. Check the weights, and that the beams meet the image in LPS mm.")
+    request = DoseRequest(
+        output, per_map, influence, influence_cutoff, influence_mask, modality.value, region, weights, device
+    )
+    if plan is None:
+        require_success(run_cases(dose_jobs(image, request), scheduler, progress))
+    else:
+        log.info("%s: %s", output, request.run(image, plan, progress))

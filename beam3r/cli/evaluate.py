@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from beam3r.cli.console import progress
-from beam3r.cli.options import Device, Weights
+from beam3r.cli.options import Device, Scheduler, Weights
 from beam3r.errors import InputError
 
 
@@ -48,8 +48,11 @@ def evaluate(
     target: Annotated[int | None, typer.Option(metavar="N", help="The target's label; the others are organs.")] = None,
     weights: Weights = None,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Score dose maps against a reference, with the DoseRAD2026 metrics.
+
+    With --json, a second run over a folder of cases scores only those that failed or have changed.
 
     \b
     Examples:
@@ -62,31 +65,32 @@ def evaluate(
 
     from rich.console import Console
 
-    from beam3r.evaluation import predictions, report
-    from beam3r.evaluation.cases import find_cases
+    from beam3r.cohort.evaluate import EvaluationRequest, evaluation_jobs, results
+    from beam3r.cohort.runner import failures, require_success, run_cases
+    from beam3r.evaluation import report
+    from beam3r.evaluation.cases import reference_folders
     from beam3r.evaluation.gamma import GammaCriteria
-    from beam3r.evaluation.scoring import PlanOptions, score_case
+    from beam3r.evaluation.scoring import PlanOptions
     from beam3r.io.files import Staging, writing
 
-    cases = find_cases(reference, partial)
+    cases = reference_folders(reference.absolute(), partial)
     if labels is not None and len(cases) == 1 and labels.is_file():
         labels = labels.absolute()
     criteria = GammaCriteria(gamma_percent, gamma_mm, gamma_local, gamma_cutoff) if gamma else None
     options = PlanOptions(prescription, criteria, labels, target)
-    options.check(cases)
     if json_path is not None and any(json_path.resolve() == case.plan_path.resolve() for case in cases):
         raise InputError(f"{json_path}: --json would overwrite a plan")
+    predicted, weights, beside = (path and path.absolute() for path in (predicted, weights, json_path))
+    jobs = evaluation_jobs(cases, EvaluationRequest(options, predicted, partial, weights, device, beside))
 
     with Staging() as staging:
         reserved = staging.add(json_path) if json_path else None
-        if predicted is None:
-            predict = predictions.from_engine(cases, weights, device)
-        else:
-            predict = predictions.from_folder(predicted, cases)
-        with progress(sum(len(case.beams) for case in cases)) as advance:
-            results = [score_case(case, predict, options, advance) for case in cases]
+        outcomes = run_cases(jobs, scheduler, progress)
+        if not (scored := results(outcomes)):
+            require_success(outcomes)
         if reserved is not None:
             with writing(reserved):
-                reserved.write_text(report.as_json(results, options))
-    for table in report.tables(results, options, per_map):
+                reserved.write_text(report.as_json(scored, options, failures(outcomes)))
+    for table in report.tables(scored, options, per_map):
         Console().print(table, "")
+    require_success(outcomes)

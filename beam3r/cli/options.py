@@ -18,6 +18,12 @@ Weights = Annotated[
 Device = Annotated[
     str | None, typer.Option("--device", metavar="NAME", help="cpu, cuda or cuda:N. [default: a GPU if there is one]")
 ]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(
+        "--scheduler", metavar="ADDRESS", help="Spread the cases over this Dask cluster; needs beam3r[cluster]."
+    ),
+]
 Summed = Annotated[bool, typer.Option("--sum/--no-sum", help="Also write each image's summed dose.")]
 
 

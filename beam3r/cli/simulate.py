@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from beam3r.cli.console import log, progress
-from beam3r.cli.options import ParticleName
+from beam3r.cli.options import ParticleName, Scheduler
 from beam3r.errors import InputError
 
 
@@ -25,7 +25,8 @@ class FieldsName(StrEnum):
 def simulate(
     labels: Annotated[Path, typer.Argument(metavar="LABELS", help="Folder of cases, made or added to.")],
     cts: Annotated[
-        list[Path] | None, typer.Argument(metavar="[CT]...", help="CT files, or folders of them, to draw cases from.")
+        list[Path] | None,
+        typer.Argument(metavar="[CT]...", help="CT files or DICOM series, or folders of them, to draw from."),
     ] = None,
     *,
     geant4: Annotated[Path, typer.Option(metavar="DIR", help="Prefix of a Geant4 installation.")],
@@ -41,6 +42,7 @@ def simulate(
     ] = FieldsName.MIXED,
     noise: Annotated[bool, typer.Option(help="Also write noise/, as a reference wants.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="Seed of the cases and of the transport.")] = 0,
+    scheduler: Scheduler = None,
 ) -> None:
     """Make Monte Carlo labels in the data set's layout. Run it again to resume.
 
@@ -49,29 +51,22 @@ def simulate(
     \b
     Examples:
       beam3r simulate labels cts --geant4 g4 --particle proton --histories 1e5 --variants 4 --phantoms 2
-      beam3r simulate my-cases --geant4 g4 --histories 2e7 --noise
+      beam3r simulate my-cases --geant4 g4 --histories 2e7 --noise --scheduler tcp://127.0.0.1:8786
     """
-    from beam3r.io.plans import read_plan
+    from beam3r.cohort.runner import require_success, run_cases
+    from beam3r.cohort.simulate import drawing_jobs, simulation_jobs
     from beam3r.simulation.geant4 import build_driver
-    from beam3r.simulation.labels import Drawing, Simulation, draw_case, find_cts, simulate_case
+    from beam3r.simulation.labels import Drawing, Simulation, find_cts
 
-    simulation = Simulation(geant4, transport.value, int(histories), noise, seed)
+    simulation = Simulation(geant4.resolve(), transport.value, int(histories), noise, seed)
     files = find_cts(cts or [])
-    build_driver(geant4.resolve())
+    build_driver(simulation.geant4)
     if not files and not phantoms:
-        cases = [path.parent for path in sorted(labels.glob("*/*.json")) if path.stem == path.parent.name]
-        if not cases:
-            raise InputError(f"{labels}: no case (NAME/NAME.json) here; give CTs or --phantoms to draw some")
-        with progress(sum(len(read_plan(case / f"{case.name}.json")) for case in cases)) as advance:
-            for case in cases:
-                simulate_case(case, simulation, advance)
+        jobs = simulation_jobs(labels, simulation)
     elif particle is None:
         raise InputError("--particle: say whether to draw photon or proton cases")
     else:
-        wanted: list[tuple[int, Path | None]] = [(variant, None) for variant in range(phantoms)]
-        wanted += [(variant, path) for path in files for variant in range(variants)]
-        with progress(len(wanted) * maps) as advance:
-            for variant, path in sorted(wanted, key=lambda pair: pair[0]):  # a run cut short still has every patient
-                case = draw_case(labels, path, variant, Drawing(particle.value, maps, alter, fields.value, seed))
-                simulate_case(case, simulation, advance)
+        drawing = Drawing(particle.value, maps, alter, fields.value, seed)
+        jobs = drawing_jobs(labels, files, variants, phantoms, drawing, simulation)
+    require_success(run_cases(jobs, scheduler, progress))
     log.info("%s: every map is simulated", labels)

@@ -1,62 +1,56 @@
-"""Reference cases in the data set's layout: NAME/NAME.json, image/ct.mha, dose/, and perhaps noise/."""
+"""Reference cases: those whose plan, CT and maps are all present."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from beam3r.errors import InputError
 from beam3r.evaluation.map_metrics import require_axial
-from beam3r.geometry.grid import Grid
-from beam3r.io.files import naming
-from beam3r.io.images import read_image
+from beam3r.io.cases import SHARE_KEY, CaseFolder, list_cases, map_path
+from beam3r.io.files import naming, require_file
 from beam3r.io.plans import read_plan
 from beam3r.io.schema import load_json
 from beam3r.plan.beams import PlannedBeam
 
-CT = "image/ct.mha"
-SHARE_KEY = "share_of_challenge_histories"
-SAME_PLACE_MM = 0.01  # NIfTI stores its geometry in float32
-
 
 @dataclass(frozen=True)
-class Case:
-    """A case whose files are all present. Its images are read only when it is scored."""
+class Case(CaseFolder):
+    """Its images are read only when it is scored."""
 
-    folder: Path
     beams: list[PlannedBeam]
     has_noise: bool
     share_of_histories: float | None
 
-    @property
-    def name(self) -> str:
-        return _name(self.folder)
-
-    @property
-    def plan_path(self) -> Path:
-        return _plan_path(self.folder)
-
-    @property
-    def ct_path(self) -> Path:
-        return self.folder / CT
-
 
 def find_cases(root: Path, partial: bool = False) -> list[Case]:
     """`root` is a case or a folder of cases. With `partial`, beams without a reference map are left out."""
-    if not root.is_dir():
-        raise InputError(f"{root}: no such folder")
-    folders = [root] if _is_case(root) else sorted(folder for folder in root.iterdir() if _is_case(folder))
-    if not folders:
-        raise InputError(f"{root}: expected a case, with {_name(root)}.json, {CT} and dose/, or a folder of cases")
+    return [open_case(folder, partial) for folder in reference_folders(root, partial)]
+
+
+def reference_folders(root: Path, partial: bool) -> list[CaseFolder]:
+    folders = list_cases(root)
     if partial:  # a case that is still being drawn, or has no map yet, waits too
-        folders = [folder for folder in folders if any(folder.glob("dose/[!.]*.mha"))] or folders
-    return [_open_case(folder, partial) for folder in folders]
+        return [folder for folder in folders if any(folder.dose_folder.glob("[!.]*.mha"))] or folders
+    return folders
 
 
-def map_path(folder: Path, planned: PlannedBeam) -> Path:
-    return folder / f"{planned.name}.mha"
+def open_case(case: CaseFolder, partial: bool) -> Case:
+    beams = read_plan(case.plan_path)
+    with naming(case.ct_path):
+        require_file(case.ct_path)
+    if partial:
+        beams = [planned for planned in beams if map_path(case.dose_folder, planned).is_file()]
+        if not beams:
+            raise InputError(f"{case.dose_folder}: holds none of the plan's maps")
+    require_maps(case.dose_folder, beams, "; --partial scores the maps that exist")
+    plan_path = case.plan_path
+    for planned in beams:
+        with naming(plan_path, planned.name):
+            require_axial(planned.beam)
+    if has_noise := case.noise_folder.is_dir():
+        require_maps(case.noise_folder, beams)
+    return Case(case.folder, beams, has_noise, _share_of_histories(case.record_path))
 
 
 def require_maps(folder: Path, beams: Iterable[PlannedBeam], advice: str = "") -> None:
@@ -64,53 +58,6 @@ def require_maps(folder: Path, beams: Iterable[PlannedBeam], advice: str = "") -
     if missing:
         others = f", and {len(missing) - 1} more of the plan's maps are missing" if missing[1:] else ""
         raise InputError(f"{missing[0]}: no such file{others}{advice}")
-
-
-def read_on_grid(path: Path, grid: Grid) -> np.ndarray:
-    """The voxels of an image that must lie on the CT's grid."""
-    image = read_image(path)
-    found = image.grid
-    for field, actual, expected, tolerance in [
-        ("size", found.shape_zyx[::-1], grid.shape_zyx[::-1], 0),
-        ("spacing", found.spacing_xyz_mm, grid.spacing_xyz_mm, SAME_PLACE_MM / max(grid.shape_zyx)),
-        ("origin", found.origin_xyz_mm, grid.origin_xyz_mm, SAME_PLACE_MM),
-        ("direction", found.direction, grid.direction, 1e-5),
-    ]:
-        if not np.allclose(actual, expected, rtol=0, atol=tolerance):
-            raise InputError(f"{path}: {field}: expected the CT's {expected}, got {actual}")
-    return image.values_zyx
-
-
-def _name(folder: Path) -> str:
-    """The folder's name, also when it is given as `.` or through a link."""
-    return folder.name if (folder / f"{folder.name}.json").is_file() else folder.resolve().name
-
-
-def _plan_path(folder: Path) -> Path:
-    return folder / f"{_name(folder)}.json"
-
-
-def _is_case(folder: Path) -> bool:
-    """Any one part marks a case, so that an incomplete one is refused and not passed over."""
-    return folder.is_dir() and any(path.exists() for path in (_plan_path(folder), folder / CT, folder / "dose"))
-
-
-def _open_case(folder: Path, partial: bool) -> Case:
-    beams = read_plan(_plan_path(folder))
-    if not (folder / CT).is_file():
-        raise InputError(f"{folder / CT}: no such file")
-    if partial:
-        beams = [planned for planned in beams if map_path(folder / "dose", planned).is_file()]
-        if not beams:
-            raise InputError(f"{folder / 'dose'}: holds none of the plan's maps")
-    require_maps(folder / "dose", beams, "; --partial scores the maps that exist")
-    for planned in beams:
-        with naming(_plan_path(folder), planned.name):
-            require_axial(planned.beam)
-    has_noise = (folder / "noise").is_dir()
-    if has_noise:
-        require_maps(folder / "noise", beams)
-    return Case(folder, beams, has_noise, _share_of_histories(folder / "simulation.json"))
 
 
 def _share_of_histories(path: Path) -> float | None:

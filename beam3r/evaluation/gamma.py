@@ -1,6 +1,7 @@
 """Gamma pass rate, computed by pymedphys."""
 
 import math
+import threading
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -14,6 +15,8 @@ from beam3r.geometry.grid import Grid
 # It must exceed 1, because pymedphys clips gamma to it.
 MAX_GAMMA = 1.01
 SEARCH_BYTES = 2**28
+
+_searching = threading.Lock()  # Numba's fallback thread pool, which pymedphys uses, aborts if two threads enter it
 
 
 @dataclass(frozen=True)
@@ -55,19 +58,20 @@ def gamma_pass_percent(
     reference, predicted = (dose[box].astype(float) for dose in (reference_zyx, predicted_zyx))
     # Distances do not depend on the grid's orientation, so the axes always ascend. A lone slice is searched in 2D.
     axes = tuple(np.arange(n) * step for n, step in zip(reference.shape, spacing_zyx_mm, strict=True) if n > 1)
-    gamma = pymedphys.gamma(
-        axes,
-        reference.squeeze(),
-        axes,
-        predicted.squeeze(),
-        criteria.dose_percent,
-        criteria.distance_mm,
-        lower_percent_dose_cutoff=criteria.cutoff_percent,
-        interp_fraction=10,
-        max_gamma=MAX_GAMMA,
-        local_gamma=criteria.local,
-        global_normalisation=prescription_gy,
-        skip_once_passed=True,
-        ram_available=SEARCH_BYTES,
-    )
+    with _searching:
+        gamma = pymedphys.gamma(
+            axes,
+            reference.squeeze(),
+            axes,
+            predicted.squeeze(),
+            criteria.dose_percent,
+            criteria.distance_mm,
+            lower_percent_dose_cutoff=criteria.cutoff_percent,
+            interp_fraction=10,
+            max_gamma=MAX_GAMMA,
+            local_gamma=criteria.local,
+            global_normalisation=prescription_gy,
+            skip_once_passed=True,
+            ram_available=SEARCH_BYTES,
+        )
     return float(100 * np.mean(gamma[scored[box].squeeze()] <= 1))

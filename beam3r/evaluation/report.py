@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -44,16 +44,17 @@ def tables(results: Sequence[CaseResult], options: PlanOptions, per_map: bool = 
             for name, scores in result.maps.items() if per_map else ():
                 table.add_row(f" {name}", *_cells(scores, keys), style="dim")
         if len(results) > 1:
-            table.add_row("mean", *_cells(summary, keys), style="bold")
+            table.add_row(f"mean of {len(results)}", *_cells(summary, keys), style="bold")
         yield table
 
 
-def as_json(results: Sequence[CaseResult], options: PlanOptions) -> str:
+def as_json(results: Sequence[CaseResult], options: PlanOptions, failed: Mapping[str, str]) -> str:
     report = {
         "gamma_criteria": asdict(options.gamma) if options.gamma else None,
         "target_label": options.target_label,
         "mean": mean_scores(result.scores for result in results),
         "cases": [asdict(result) for result in results],
+        "failed": dict(failed),
     }
     return json.dumps(_nan_as_null(report), indent=1, allow_nan=False) + "\n"
 

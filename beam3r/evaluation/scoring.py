@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from beam3r.errors import InputError
-from beam3r.evaluation.cases import Case, map_path, read_on_grid
+from beam3r.evaluation.cases import Case
 from beam3r.evaluation.gamma import GammaCriteria, require_pymedphys
 from beam3r.evaluation.map_metrics import Scores, score_map, tissue_mask
 from beam3r.evaluation.plan_metrics import Structures, default_prescription_gy, score_plan
 from beam3r.evaluation.predictions import Predictor
 from beam3r.geometry.grid import Grid
+from beam3r.io.cases import map_path
 from beam3r.io.files import naming
-from beam3r.io.images import read_ct
+from beam3r.io.images import read_ct, read_on_grid
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,8 @@ class PlanOptions:
             raise InputError(f"prescription: expected a positive dose in Gy, got {self.prescription_gy}")
         if (self.labels is None) != (self.target_label is None):
             raise InputError("labels: the DVH score needs both --labels and --target")
-
-    def check(self, cases: Iterable[Case]) -> None:
-        """Refuse now what would otherwise fail after maps have been scored."""
-        if self.gamma is not None:
+        if self.gamma is not None:  # now, and not after the maps have been scored
             require_pymedphys()
-        for case in cases:
-            if self.labels is not None and not (case.folder / self.labels).is_file():
-                raise InputError(f"{case.folder / self.labels}: no such file")
 
 
 @dataclass(frozen=True)
@@ -61,8 +56,8 @@ def score_case(
     reference_sum, predicted_sum = np.zeros((2, *grid.shape_zyx))
     maps = {}
     for planned, predicted in zip(case.beams, predict(case, ct), strict=True):
-        reference = read_on_grid(map_path(case.folder / "dose", planned), grid)
-        noise = read_on_grid(map_path(case.folder / "noise", planned), grid) if case.has_noise else None
+        reference = read_on_grid(map_path(case.dose_folder, planned), grid)
+        noise = read_on_grid(map_path(case.noise_folder, planned), grid) if case.has_noise else None
         maps[planned.name] = score_map(reference, predicted, grid, planned.beam, tissue, noise, case.share_of_histories)
         for total, dose in (reference_sum, reference), (predicted_sum, predicted):
             for total_slice, dose_slice in zip(total, dose, strict=True):

@@ -1,8 +1,9 @@
-"""3D scalar images as MetaImage, NIfTI or NRRD."""
+"""3D scalar images as MetaImage, NIfTI, NRRD or DICOM. pydicom takes a while to import, so that waits for its use."""
 
 import errno
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
@@ -12,7 +13,9 @@ from beam3r.geometry.grid import Grid, Image
 from beam3r.io import integrity, metaimage
 from beam3r.io.files import Staging, naming, require_file, writing
 
-MAX_VOXELS = 2**28  # 512 x 512 x 1024
+if TYPE_CHECKING:
+    from beam3r.io.dicom import Series
+
 FORMATS = {
     ".mha": "MetaImageIO",
     ".mhd": "MetaImageIO",
@@ -21,26 +24,79 @@ FORMATS = {
     ".nrrd": "NrrdImageIO",
 }
 OUTPUT_SUFFIXES = (".mha", ".nii", ".nii.gz", ".nrrd")  # a header and its data file cannot be replaced in one step
+RTDOSE_SUFFIX = ".dcm"
+SAME_PLACE_MM = 0.01  # NIfTI stores its geometry in float32
+
+
+class Scan(NamedTuple):
+    """An image with what DICOM says of it. Other formats say nothing."""
+
+    image: Image
+    modality: str | None = None
+    series: "Series | None" = None
+
+    def require(self, modality: str) -> None:
+        if self.modality not in (None, modality):
+            advice = {"MR": "; say that the modality is mr", "CT": "; say that the modality is ct"}
+            raise InputError(f"Modality: expected {modality}, got {self.modality}{advice.get(self.modality, '')}")
+
+
+def read_scan(path: Path | str) -> Scan:
+    """An image file, a folder with a DICOM CT or MR series, or a DICOM RT Dose file."""
+    path = Path(path)
+    with naming(path):
+        if path.is_dir():
+            from beam3r.io.dicom import open_series
+
+            series = open_series(path)
+            scan = Scan(series.read(), series.modality, series)
+        else:
+            require_file(path)
+            if is_rtdose(path):
+                from beam3r.io.rtdose import read_rtdose
+
+                scan = Scan(read_rtdose(path), "RTDOSE")
+            else:
+                scan = Scan(_read(path))
+        _check_values(scan.image.values_zyx)
+    return scan
 
 
 def read_image(path: Path | str) -> Image:
-    """An image on its own grid and with its own pixel type."""
-    path = Path(path)
-    with naming(path):
-        require_file(path)
-        image = _read(path)
-        values = image.values_zyx
-        if values.dtype.kind == "f":
-            integrity.require_finite(values)
-        return image
+    """An image on its own grid. A file keeps its pixel type; DICOM is rescaled to float32."""
+    return read_scan(path).image
 
 
 def read_ct(path: Path | str) -> Image:
     """An image in Hounsfield units. Padding and metal are passed through."""
+    scan = read_scan(path)
+    with naming(path):
+        scan.require("CT")
+        check_hounsfield(scan.image.values_zyx)
+    return scan.image
+
+
+def read_on_grid(path: Path, grid: Grid) -> np.ndarray:
+    """The voxels of an image that must lie on the CT's grid."""
     image = read_image(path)
     with naming(path):
-        check_hounsfield(image.values_zyx)
-    return image
+        require_same_grid(image.grid, grid)
+    return image.values_zyx
+
+
+def require_same_grid(found: Grid, grid: Grid) -> None:
+    for field, actual, expected, tolerance in [
+        ("size", found.shape_zyx[::-1], grid.shape_zyx[::-1], 0),
+        ("spacing", found.spacing_xyz_mm, grid.spacing_xyz_mm, SAME_PLACE_MM / max(grid.shape_zyx)),
+        ("origin", found.origin_xyz_mm, grid.origin_xyz_mm, SAME_PLACE_MM),
+        ("direction", found.direction, grid.direction, 1e-5),
+    ]:
+        if not np.allclose(actual, expected, rtol=0, atol=tolerance):
+            raise InputError(f"{field}: expected the patient image's {expected}, got {actual}")
+
+
+def is_rtdose(path: Path) -> bool:
+    return path.suffix.lower() == RTDOSE_SUFFIX
 
 
 def check_hounsfield(values_zyx: np.ndarray) -> None:
@@ -55,7 +111,7 @@ def check_hounsfield(values_zyx: np.ndarray) -> None:
     if water_is_near_1000 and (is_scan or not has_air_or_fat):
         raise InputError(
             "voxels: not Hounsfield units; much of the image is near 1000, as in a CT that was never rescaled"
-            " (air must be near -1000 and water near 0)"
+            " or an MR image (air must be near -1000 and water near 0)"
         )
     if is_scan and not has_air_or_fat:
         raise InputError(
@@ -99,26 +155,44 @@ def to_sitk(image: Image) -> sitk.Image:
     return result
 
 
+def from_sitk(image: sitk.Image) -> Image:
+    """A copy, checked as a file would be."""
+    grid = grid_of(image)
+    _require_scalar(image.GetNumberOfComponentsPerPixel())
+    values_zyx = sitk.GetArrayFromImage(image)
+    _check_values(values_zyx)
+    return Image(grid, values_zyx)
+
+
 def grid_of(source: sitk.Image | sitk.ImageFileReader) -> Grid:
     size = source.GetSize()
-    if len(size) != 3:
-        raise InputError(f"size: expected a 3D image, got {len(size)}D ({' x '.join(map(str, size))})")
-    if math.prod(size) > MAX_VOXELS:
-        raise InputError(f"size: {' x '.join(map(str, size))} is more than the limit of {MAX_VOXELS:,} voxels")
+    integrity.require_size(size)
     spacing = np.array(source.GetSpacing())
     axes = np.reshape(source.GetDirection(), (3, 3)) * np.where(spacing < 0, -1, 1)  # a negative step is a flip
     return Grid(size[::-1], tuple(np.abs(spacing).tolist()), source.GetOrigin(), tuple(axes.ravel().tolist()))
 
 
-def _suffix(path: Path, known: tuple[str, ...]) -> str:
+def _require_scalar(components: int) -> None:
+    if components != 1:
+        raise InputError(f"pixel type: expected one value a voxel, got {components}")
+
+
+def _check_values(values_zyx: np.ndarray) -> None:
+    if values_zyx.dtype.kind == "c":
+        raise InputError("pixel type: expected real numbers, got complex ones")
+    if values_zyx.dtype.kind == "f":
+        integrity.require_finite(values_zyx)
+
+
+def _suffix(path: Path, known: tuple[str, ...], advice: str = "") -> str:
     for suffix in known:
         if path.name.lower().endswith(suffix):
             return suffix
-    raise InputError(f"unknown image format; the name must end in one of {', '.join(known)}")
+    raise InputError(f"unknown image format; the name must end in one of {', '.join(known)}{advice}")
 
 
 def _read(path: Path) -> Image:
-    image_io = FORMATS[_suffix(path, tuple(FORMATS))]
+    image_io = FORMATS[_suffix(path, tuple(FORMATS), "; for a DICOM series, give its folder")]
     if image_io == "MetaImageIO":
         metaimage.read_header(path)  # names the missing field, where ITK would print a page of its own
     reader = sitk.ImageFileReader()
@@ -127,8 +201,7 @@ def _read(path: Path) -> Image:
     try:
         reader.ReadImageInformation()
         grid = grid_of(reader)
-        if reader.GetNumberOfComponents() != 1:
-            raise InputError(f"pixel type: expected one value a voxel, got {reader.GetNumberOfComponents()}")
+        _require_scalar(reader.GetNumberOfComponents())
         count = math.prod(grid.shape_zyx)
         if image_io == "MetaImageIO":
             return Image(grid, metaimage.read_voxels(path, count).reshape(grid.shape_zyx))

@@ -1,7 +1,8 @@
-"""Damage that ITK's NIfTI and NRRD readers pass over: missing voxels, bad checksums, and NaN turned into zero."""
+"""What ITK's NIfTI and NRRD readers pass over: absurd sizes, missing voxels, bad checksums, and NaN read as zero."""
 
+import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,8 +12,17 @@ from isal import igzip, isal_zlib
 from beam3r.errors import InputError
 from beam3r.io.metaimage import CHUNK_BYTES, MAX_HEADER_BYTES
 
+MAX_VOXELS = 2**28  # 512 x 512 x 1024
 NIFTI_HEADER_BYTES = 348
 NIFTI_FLOATS = {16: "f4", 64: "f8"}
+
+
+def require_size(size_xyz: Sequence[int]) -> None:
+    text = " x ".join(map(str, size_xyz))
+    if len(size_xyz) != 3:
+        raise InputError(f"size: expected a 3D image, got {len(size_xyz)}D ({text})")
+    if math.prod(size_xyz) > MAX_VOXELS:
+        raise InputError(f"size: {text} is more than the limit of {MAX_VOXELS:,} voxels")
 
 
 def require_finite(values: np.ndarray) -> None:

@@ -1,8 +1,8 @@
-"""Label sets in the data set's own layout: CASE/CASE.json, CASE/image/ct.mha and CASE/dose/*.mha."""
+"""Label sets in the data set's own layout."""
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,19 +10,20 @@ import numpy as np
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import IDENTITY, Image
-from beam3r.io.files import naming
+from beam3r.io.cases import PHANTOM, SHARE_KEY, VARIANT_SEPARATOR, CaseFolder, map_path
+from beam3r.io.files import Staging, naming, writing
 from beam3r.io.images import FORMATS, read_ct, write_image
 from beam3r.io.plans import read_plan, write_plan
+from beam3r.io.schema import load_json
 from beam3r.physics.tissue import body_mask
 from beam3r.plan.beam_model import challenge_beam_models
-from beam3r.plan.beams import ControlPoint, Particle
+from beam3r.plan.beams import ControlPoint, Particle, PlannedBeam
+from beam3r.progress import Progress, silent
 from beam3r.simulation.anatomy import patient_variant, phantom
 from beam3r.simulation.geant4 import Transport, monte_carlo
 from beam3r.simulation.plans import Fields, draw_beams
 from beam3r.simulation.sources import nominal_histories
 
-VARIANT_SEPARATOR = "--"  # PATIENT--VARIANT, so that a split keeps a patient's variants together
-PHANTOM = "phantom"
 CT_SUFFIXES = tuple(FORMATS)
 RAW_EVERY = 4  # one variant in this many keeps its couch and its air
 
@@ -51,18 +52,26 @@ def _generator(seed: int, *names: str) -> np.random.Generator:
 
 
 def find_cts(paths: Sequence[Path]) -> list[Path]:
-    """The files given and the images in the folders given."""
-    files = []
-    for path in paths:
-        found = sorted(p for p in path.iterdir() if p.name.lower().endswith(CT_SUFFIXES)) if path.is_dir() else [path]
-        if not found or not found[0].is_file():
-            raise InputError(f"{path}: no CT here; expected a file, or a folder with {', '.join(CT_SUFFIXES)}")
-        files += found
+    """The files and DICOM series given, and those in the folders given."""
+    files = [file for path in paths for file in _cts_at(path)]
     seen: dict[str, Path] = {}
     for file in files:
         if (other := seen.setdefault(case_name(file, 0), file)) != file:
             raise InputError(f"{file}: cases are named after their CT, and {other} has the same name")
     return files
+
+
+def _cts_at(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    entries = sorted(path.glob("[!.]*"))
+    if not (found := [entry for entry in entries if entry.name.lower().endswith(CT_SUFFIXES)]):
+        from beam3r.io.dicom import holds_dicom
+
+        found = list(filter(holds_dicom, entries)) or list(filter(holds_dicom, [path.resolve()]))
+    if not found:
+        raise InputError(f"{path}: no CT here; expected a file, or a folder with DICOM or {', '.join(CT_SUFFIXES)}")
+    return found
 
 
 def case_name(ct_path: Path | None, variant: int) -> str:
@@ -71,9 +80,8 @@ def case_name(ct_path: Path | None, variant: int) -> str:
 
 def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) -> Path:
     """Write the image and plan of one variant of a CT, or of a phantom, unless they exist."""
-    case = root / case_name(ct_path, variant)
-    plan_path = case / f"{case.name}.json"
-    if not plan_path.exists():
+    case = CaseFolder(root / case_name(ct_path, variant))
+    if not case.plan_path.exists():
         particle, rng = drawing.particle, _generator(drawing.seed, case.name, drawing.particle)
         if ct_path:
             masked = (variant + zlib.crc32(ct_path.name.encode())) % RAW_EVERY != 0
@@ -82,53 +90,57 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
                 ct = patient_variant(source, particle, rng, masked, drawing.altered)
         else:
             ct = phantom(particle, rng, slabs=variant % 2 == 1)
-        (case / "image").mkdir(parents=True, exist_ok=True)
-        write_image(case / "image/ct.mha", ct)
-        write_plan(plan_path, draw_beams(ct, particle, drawing.maps, drawing.fields, rng))
-    return case
+        beams = draw_beams(ct, particle, drawing.maps, drawing.fields, rng)
+        write_image(case.ct_path, ct)
+        write_plan(case.plan_path, beams)
+    return case.folder
 
 
-def simulate_case(case: Path, simulation: Simulation, progress: Callable[[], object] = lambda: None) -> None:
-    """Write the dose of every beam of the case's plan that has none yet."""
-    plan_path = case / f"{case.name}.json"
+def simulate_case(folder: Path, simulation: Simulation, progress: Progress = silent) -> int:
+    """Write the dose of every beam of the case's plan that has none yet, and return how many those were."""
+    case = CaseFolder(folder)
+    name, plan_path = case.name, case.plan_path
     plan, (photon, proton) = read_plan(plan_path), challenge_beam_models()
     for planned in plan:
         with naming(plan_path, planned.name):
             photon.check(planned.beam) if isinstance(planned.beam, ControlPoint) else proton.check(planned.beam)
-    missing = [planned for planned in plan if not (case / "dose" / f"{planned.name}.mha").exists()]
-    for _ in range(len(plan) - len(missing)):
-        progress()
+    missing = [planned for planned in plan if not map_path(case.dose_folder, planned).exists()]
     if not missing:
-        return
-    _record(case, simulation, [nominal_histories(planned.beam) for planned in plan], resumed=len(missing) < len(plan))
-    ct = read_ct(case / "image/ct.mha")
+        return 0
+    ct = read_ct(case.ct_path)
     if not np.allclose(ct.grid.direction, IDENTITY):
-        raise InputError(f"{case / 'image/ct.mha'}: direction: a case must be stored along the LPS axes")
+        raise InputError(f"{case.ct_path}: direction: a case must be stored along the LPS axes")
+    _record(case, simulation, [nominal_histories(planned.beam) for planned in plan], resumed=len(missing) < len(plan))
     body = body_mask(ct.values_zyx)
 
-    def write(folder: str, name: str, dose_gy: np.ndarray) -> None:
-        (case / folder).mkdir(exist_ok=True)
-        write_image(case / folder / f"{name}.mha", Image(ct.grid, dose_gy * body))
+    def write(maps: Path, planned: PlannedBeam, dose_gy: np.ndarray) -> None:
+        write_image(map_path(maps, planned), Image(ct.grid, dose_gy * body))
 
-    with monte_carlo(ct, plan[0].beam.particle, simulation.transport, simulation.geant4) as simulate:
+    with (
+        monte_carlo(ct, plan[0].beam.particle, simulation.transport, simulation.geant4) as simulate,
+        progress(len(missing)) as advance,
+    ):
         for planned in missing:
-            rng = _generator(simulation.seed, case.name, planned.name)
+            rng = _generator(simulation.seed, name, planned.name)
             if simulation.noise:
                 first, second = (simulate(planned.beam, simulation.histories // 2, rng) for _ in range(2))
-                write("noise", planned.name, (first - second) / 2)
-                write("dose", planned.name, (first + second) / 2)
+                write(case.noise_folder, planned, (first - second) / 2)
+                write(case.dose_folder, planned, (first + second) / 2)
             else:
-                write("dose", planned.name, simulate(planned.beam, simulation.histories, rng))
-            progress()
+                write(case.dose_folder, planned, simulate(planned.beam, simulation.histories, rng))
+            advance()
+    return len(missing)
 
 
-def _record(case: Path, simulation: Simulation, nominal: Sequence[float], resumed: bool) -> None:
-    path = case / "simulation.json"
+def _record(case: CaseFolder, simulation: Simulation, nominal: Sequence[float], resumed: bool) -> None:
+    path = case.record_path
     record = {
         "transport": simulation.transport,
         "histories_per_map": simulation.histories,
-        "share_of_challenge_histories": simulation.histories / max(float(np.mean(nominal)), 1),
+        SHARE_KEY: simulation.histories / max(float(np.mean(nominal)), 1),
     }
-    if resumed and path.exists() and json.loads(path.read_bytes()) != record:
-        raise InputError(f"{path}: this case was begun with other settings; repeat those, or use another folder")
-    path.write_text(json.dumps(record))
+    with naming(path):
+        if resumed and path.exists() and load_json(path) != record:
+            raise InputError("this case was begun with other settings; repeat those, or use another folder")
+    with Staging() as staging, writing(path):
+        staging.add(path).write_text(json.dumps(record))

@@ -12,14 +12,14 @@ from torch import Tensor
 from beam3r.engine.patient import Patient
 from beam3r.engine.resampler import coverage
 from beam3r.errors import InputError
-from beam3r.evaluation.cases import Case, find_cases, map_path, read_on_grid
+from beam3r.evaluation.cases import Case, find_cases
 from beam3r.evaluation.map_metrics import tissue_mask
 from beam3r.geometry.grid import box_at
+from beam3r.io.cases import PHANTOM, VARIANT_SEPARATOR, map_path
 from beam3r.io.files import naming
-from beam3r.io.images import read_ct, read_image
+from beam3r.io.images import read_ct, read_image, read_on_grid
 from beam3r.nets.model import DoseModel
 from beam3r.plan.beams import PlannedBeam
-from beam3r.simulation.labels import PHANTOM, VARIANT_SEPARATOR
 from beam3r.training.losses import Comparison, lean_loss, published_loss
 
 PATIENTS_IN_MEMORY = 64

@@ -1,16 +1,18 @@
 import json
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 
+from beam3r import DoseCalculator
 from beam3r.cli import app
+from beam3r.cohort import evaluate as cohort
 from beam3r.errors import InputError
-from beam3r.geometry.grid import Grid, Image, Patch
+from beam3r.evaluation.scoring import score_case
+from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import write_image
 
 GRID = Grid((4, 10, 12), (1.0, 1.0, 3.0))
@@ -105,27 +107,32 @@ def test_partial_leaves_out_beams_without_a_reference():
     assert evaluate("cases/a maps/a --partial")["mean"]["beam_mae"] == pytest.approx(0.3)
 
 
-def stand_in_engine(monkeypatch, level):
-    def maps(patient, beams):
-        return (Patch((1, 3, 2), block(level)[BOX]) for _ in beams)
-
-    engine = SimpleNamespace(check=lambda beam: None, prepare=lambda image: image, maps=maps)
-    loads = []
-    loader = SimpleNamespace(load=lambda *arguments: loads.append(arguments) or engine)
-    monkeypatch.setitem(sys.modules, "beam3r.engine", SimpleNamespace(DoseEngine=loader))
-    return loads
+def test_without_predictions_the_engine_computes_them():
+    dose = DoseCalculator("cases/b/image/ct.mha").dose("cases/b/b.json")
+    write_image("cases/b/dose/Dose_B0_R0_L0.mha", Image(GRID, sitk.GetArrayFromImage(dose) * 1.25))
+    assert evaluate("cases/b --device cpu")["mean"]["total"] == pytest.approx(0.8)
+    with pytest.raises(InputError, match=r"bundles/proton\.safetensors: no such file"):
+        evaluate("cases/b --weights bundles")
 
 
-def test_without_predictions_the_engine_computes_them(monkeypatch):
-    loads = stand_in_engine(monkeypatch, 1.5)
-    assert evaluate("cases --weights bundles --device cpu")["mean"]["total"] == pytest.approx((1.5 + 0.75) / 2)
-    assert loads == [("proton", Path("bundles"), "cpu")]
+def test_a_second_run_scores_only_what_has_changed(monkeypatch):
+    first, scored = evaluate("cases maps"), []
+    monkeypatch.setattr(cohort, "score_case", lambda case, *rest: scored.append(case.name) or score_case(case, *rest))
+    assert evaluate("cases maps") == first
+    write_maps(Path("maps/b/dose"), [2.4])
+    assert evaluate("cases maps")["mean"]["beam_mae"] == pytest.approx(0.2)
+    assert scored == ["b"]
+    assert evaluate("cases maps --prescription 8")["cases"][0]["prescription_gy"] == 8
+    assert scored == ["b", "a", "b"]
 
 
-def test_a_computed_map_that_is_not_finite_is_refused(monkeypatch):
-    stand_in_engine(monkeypatch, np.nan)
-    with pytest.raises(InputError, match=r"Dose_B0_R0_L0: .* not finite"):
-        evaluate("cases")
+def assert_one_case_fails(arguments, message):
+    with pytest.raises(InputError, match=f"1 of 2 cases failed; .*{message}"):
+        evaluate(arguments)
+    report = json.loads(Path("scores.json").read_text())
+    ((failed, cause),), (scored,) = report["failed"].items(), report["cases"]
+    assert {failed, scored["name"]} == {"a", "b"} and message in cause
+    assert report["mean"]["beam_mae"] == pytest.approx({"a": 0.2, "b": 0.1}[scored["name"]])
 
 
 def assert_refused(arguments, message):
@@ -139,17 +146,17 @@ def assert_refused(arguments, message):
 )
 def test_a_missing_file_is_refused_by_name(path):
     Path(path).unlink()
-    assert_refused("cases maps", f"{path}: no such file")
+    assert_one_case_fails("cases maps", f"{path}: no such file")
 
 
 def test_incomplete_noise_is_refused_by_name():
     shutil.copytree("cases/b/dose", "cases/a/noise")
-    assert_refused("cases maps", "cases/a/noise/Dose_B0_R0_L1.mha: no such file, and 1 more")
+    assert_one_case_fails("cases maps", "cases/a/noise/Dose_B0_R0_L1.mha: no such file, and 1 more")
 
 
 def test_a_bad_simulation_record_is_refused_by_name():
     Path("cases/b/simulation.json").write_text('{"share_of_challenge_histories": "all"}')
-    assert_refused("cases maps", "simulation.json: share_of_challenge_histories")
+    assert_one_case_fails("cases maps", "simulation.json: share_of_challenge_histories")
 
 
 @pytest.mark.parametrize(
@@ -164,7 +171,7 @@ def test_a_bad_simulation_record_is_refused_by_name():
 def test_a_map_on_another_grid_is_refused_by_name(field, change):
     grid = replace(GRID, **change)
     write_image("maps/b/dose/Dose_B0_R0_L0.mha", Image(grid, np.ones(grid.shape_zyx, np.float32)))
-    assert_refused("cases maps", f"maps/b/dose/Dose_B0_R0_L0.mha: {field}")
+    assert_one_case_fails("cases maps", f"maps/b/dose/Dose_B0_R0_L0.mha: {field}")
 
 
 @pytest.mark.parametrize(

@@ -162,8 +162,8 @@ def test_an_unusable_header_is_refused(tmp_path, capfd, fields, cause):
 def test_missing_and_foreign_files_are_refused(tmp_path, capfd):
     assert refusal(tmp_path / "ct.mha", capfd) == "no such file"
     assert "folder" in refusal(tmp_path, capfd)
-    (tmp_path / "ct.dcm").touch()
-    assert "unknown image format" in refusal(tmp_path / "ct.dcm", capfd)
+    (tmp_path / "ct.png").touch()
+    assert "unknown image format" in refusal(tmp_path / "ct.png", capfd)
     save(tmp_path / "ct.mhd", scan_hu(), compressed=False)
     (tmp_path / "ct.raw").unlink()
     assert "ct.raw" in refusal(tmp_path / "ct.mhd", capfd)

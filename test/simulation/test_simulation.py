@@ -1,6 +1,7 @@
 """The tests that run Monte Carlo need BEAM3R_GEANT4, the prefix of a Geant4 installation."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,22 @@ def test_a_resumed_run_writes_the_same_labels(tmp_path):
         last.unlink()
     assert found[0].any()
     np.testing.assert_array_equal(*found)
+
+
+def test_a_bad_ct_fails_its_own_cases_only(tmp_path, monkeypatch, capfd):
+    @contextmanager
+    def uniform_dose(ct, *_):
+        yield lambda *_: np.ones(ct.grid.shape_zyx, np.float32)
+
+    monkeypatch.setattr("beam3r.simulation.geant4.build_driver", lambda prefix: None)
+    monkeypatch.setattr("beam3r.simulation.labels.monte_carlo", uniform_dose)
+    (bad := tmp_path / "bad.mha").write_text("no image")
+    options = "--geant4 g4 --particle photon --histories 9 --phantoms 1 --variants 2 --maps 1"
+    for state in "1 map simulated", "skipped":
+        with pytest.raises(SystemExit, match=r"2 of 3 cases failed; the first is bad--000: .*bad\.mha"):
+            main(["simulate", str(tmp_path / "labels"), str(bad), *options.split()])
+        assert f"phantom--000: {state}" in capfd.readouterr().out
+    assert [path.parts[-3] for path in tmp_path.glob("labels/*/dose/*")] == ["phantom--000"]
 
 
 @needs_geant4

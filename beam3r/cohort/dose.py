@@ -1,0 +1,74 @@
+"""The dose of every case of a data set."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from beam3r.api.calculator import DoseCalculator, Modality, Written
+from beam3r.api.models import weights_digest
+from beam3r.cohort.records import record_path, unless_finished
+from beam3r.cohort.runner import Job, Outcome
+from beam3r.errors import InputError
+from beam3r.io.cases import CaseFolder, list_cases, map_path
+from beam3r.io.images import FORMATS, is_rtdose
+from beam3r.io.plans import read_plan
+from beam3r.progress import Progress
+
+
+@dataclass(frozen=True)
+class DoseRequest:
+    """The options of `beam3r dose`. For a data set, the first three are folders and `mask` lies within each case."""
+
+    output: Path
+    per_map: Path | None = None
+    influence: Path | None = None
+    cutoff_percent: float = 0.0
+    mask: Path | None = None
+    modality: Modality = "ct"
+    region: str | None = None
+    weights: Path | None = None
+    device: str | None = None
+
+    def run(self, image: Path, plan: Path, progress: Progress) -> Written:
+        return DoseCalculator(
+            image, modality=self.modality, region=self.region, weights=self.weights, device=self.device
+        ).write(
+            plan,
+            self.output,
+            per_map=self.per_map,
+            influence=self.influence,
+            cutoff_percent=self.cutoff_percent,
+            mask=self.mask,
+            progress=progress,
+        )
+
+
+def dose_jobs(root: Path, request: DoseRequest) -> dict[str, Job]:
+    cases = list_cases(root.absolute())
+    for folder in filter(None, (request.output, request.per_map, request.influence)):
+        if folder.is_file() or is_rtdose(folder) or folder.name.lower().endswith((*FORMATS, ".npz")):
+            raise InputError(f"{folder}: expected a folder, because a data set gives a file for each case")
+    return {case.name: partial(_dose_case, case, _for_case(request, case)) for case in cases}
+
+
+def _for_case(request: DoseRequest, case: CaseFolder) -> DoseRequest:
+    return replace(
+        request,
+        output=request.output.absolute() / f"{case.name}.mha",
+        per_map=request.per_map and request.per_map.absolute() / case.name,
+        influence=request.influence and request.influence.absolute() / f"{case.name}.npz",
+        mask=request.mask and case.folder / request.mask,
+        weights=request.weights and request.weights.absolute(),
+    )
+
+
+def _dose_case(case: CaseFolder, request: DoseRequest, progress: Progress) -> Outcome:
+    image = case.image_path(request.modality)
+    maps = [map_path(request.per_map, planned) for planned in read_plan(case.plan_path)] if request.per_map else []
+    return unless_finished(
+        record_path(request.output.parent, request.output.name),
+        (request.modality, request.region, request.cutoff_percent, weights_digest(request.weights)),
+        filter(None, [image, case.plan_path, request.mask]),
+        [*filter(None, [request.output, request.influence]), *maps],
+        lambda: Outcome(summary=str(request.run(image, case.plan_path, progress))),
+    )

@@ -1,0 +1,69 @@
+"""The data set's layout: NAME/NAME.json, image/ct.mha or image/mr.mha, dose/, and perhaps noise/."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from beam3r.errors import InputError
+from beam3r.plan.beams import PlannedBeam
+
+VARIANT_SEPARATOR = "--"  # drawn cases are PATIENT--VARIANT, so that a split keeps a patient's variants together
+PHANTOM = "phantom"  # the patient of drawn phantoms
+SHARE_KEY = "share_of_challenge_histories"  # in a case's record
+
+
+@dataclass(frozen=True)
+class CaseFolder:
+    """Where the parts of a case lie, whether or not they exist."""
+
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        """The folder's name, also when it is given as `.` or through a link."""
+        folder = self.folder
+        return folder.name if (folder / f"{folder.name}.json").is_file() else folder.resolve().name
+
+    @property
+    def plan_path(self) -> Path:
+        return self.folder / f"{self.name}.json"
+
+    def image_path(self, modality: str) -> Path:
+        return self.folder / "image" / f"{modality}.mha"
+
+    @property
+    def ct_path(self) -> Path:
+        return self.image_path("ct")
+
+    @property
+    def dose_folder(self) -> Path:
+        return self.folder / "dose"
+
+    @property
+    def noise_folder(self) -> Path:
+        return self.folder / "noise"
+
+    @property
+    def record_path(self) -> Path:
+        """How the maps were simulated."""
+        return self.folder / "simulation.json"
+
+    def exists(self) -> bool:
+        """Any one part marks a case, so that an incomplete one is refused and not passed over."""
+        return any(path.exists() for path in (self.plan_path, self.ct_path, self.image_path("mr"), self.dose_folder))
+
+
+def list_cases(root: Path) -> list[CaseFolder]:
+    """`root` is a case or a folder of cases."""
+    if not root.is_dir():
+        raise InputError(f"{root}: no such folder")
+    if (lone := CaseFolder(root)).plan_path.is_file():
+        return [lone]
+    visible = (CaseFolder(folder) for folder in sorted(root.iterdir()) if not folder.name.startswith("."))
+    cases = [case for case in visible if case.exists()] or ([lone] if lone.exists() else [])
+    if not cases:
+        raise InputError(f"{root}: expected a case, with {lone.name}.json and image/ct.mha, or a folder of cases")
+    return cases
+
+
+def map_path(folder: Path, planned: PlannedBeam) -> Path:
+    return folder / f"{planned.name}.mha"
