@@ -1,17 +1,15 @@
 """Weight bundles: one safetensors file that holds a model's tensors and everything they were trained for."""
 
 import dataclasses
-import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 from torch import Tensor
 
 from beam3r.errors import InputError
-from beam3r.io.files import Staging, naming, require_file, writing
+from beam3r.io.files import naming
+from beam3r.nets import bundle_file
+from beam3r.nets.bundle_file import PLATFORM_WEIGHTS
 from beam3r.nets.config import LatticeConfig, Layer, ModelConfig, NetworkConfig
 from beam3r.nets.model import DoseModel
 from beam3r.paths import SHIPPED_WEIGHTS
@@ -19,7 +17,6 @@ from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel, with_tuples
 from beam3r.plan.beams import Particle
 
 FORMAT_VERSION = 1
-PLATFORM_WEIGHTS = Path("/opt/ml/model")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,50 +36,24 @@ def find_bundle(folder: Path | None, particle: Particle) -> Path:
     return bundle_path(folder, particle)
 
 
-def _digest(config: str, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(config.encode())
-    for name in sorted(tensors):
-        digest.update(name.encode() + tensors[name].numpy().tobytes())
-    return digest.hexdigest()
-
-
 def save_bundle(path: Path, bundle: Bundle) -> None:
     config = bundle.model.config
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in bundle.model.state_dict().items()}
-    settings = json.dumps({"particle": config.particle, **dataclasses.asdict(config)})
-    metadata = {
-        "format_version": str(FORMAT_VERSION),
-        "config": settings,
-        "provenance": json.dumps(bundle.provenance),
-        "sha256": _digest(settings, tensors),
-    }
-    with Staging() as staging, writing(path):
-        staging.add(path).write_bytes(safetensors.torch.save(tensors, metadata))
+    settings = {"particle": config.particle, **dataclasses.asdict(config)}
+    bundle_file.write(path, FORMAT_VERSION, settings, bundle.model.state_dict(), bundle.provenance)
 
 
 def load_bundle(path: Path, particle: Particle) -> Bundle:
     with naming(path):
-        require_file(path)
-        try:
-            with safetensors.safe_open(path, "pt") as stored:
-                metadata, names = stored.metadata() or {}, stored.keys()
-                tensors = {name: stored.get_tensor(name) for name in names}
-            if (version := metadata["format_version"]) != str(FORMAT_VERSION):
-                raise InputError(f"format_version: this release reads version {FORMAT_VERSION}, got {version}")
-            if metadata["sha256"] != _digest(metadata["config"], tensors):
-                raise InputError("sha256: the bundle is damaged; its content does not match its checksum")
-            model = DoseModel(_config(json.loads(metadata["config"])))
-            model.load_state_dict(tensors)
-            provenance = json.loads(metadata["provenance"])
-        except InputError:
-            raise
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"not a whole BEAM3R weight bundle ({type(error).__name__}: {error})") from error
+        model, provenance = bundle_file.read(path, FORMAT_VERSION, _model)
         if model.config.particle != particle:
             raise InputError(f"particle: expected {particle} weights, got {model.config.particle} weights")
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise InputError("the weights are not all finite")
-    return Bundle(model.eval(), provenance)
+    return Bundle(model, provenance)
+
+
+def _model(version: int, stored: dict[str, Any], tensors: dict[str, Tensor]) -> DoseModel:
+    model = DoseModel(_config(stored))
+    model.load_state_dict(tensors)
+    return model
 
 
 def _config(stored: dict[str, Any]) -> ModelConfig:
