@@ -10,7 +10,7 @@ import SimpleITK as sitk
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
-from beam3r.io import integrity, metaimage
+from beam3r.io import integrity, metaimage, nifti
 from beam3r.io.files import Staging, naming, require_file, writing
 
 if TYPE_CHECKING:
@@ -195,6 +195,7 @@ def _read(path: Path) -> Image:
     image_io = FORMATS[_suffix(path, tuple(FORMATS), "; for a DICOM series, give its folder")]
     if image_io == "MetaImageIO":
         metaimage.read_header(path)  # names the missing field, where ITK would print a page of its own
+    sform = nifti.read_sform(path) if image_io == "NiftiImageIO" else None
     reader = sitk.ImageFileReader()
     reader.SetImageIO(image_io)
     reader.SetFileName(str(path))
@@ -202,11 +203,11 @@ def _read(path: Path) -> Image:
         reader.ReadImageInformation()
         grid = grid_of(reader)
         _require_scalar(reader.GetNumberOfComponents())
-        count = math.prod(grid.shape_zyx)
         if image_io == "MetaImageIO":
-            return Image(grid, metaimage.read_voxels(path, count).reshape(grid.shape_zyx))
+            return Image(grid, metaimage.read_voxels(path, math.prod(grid.shape_zyx)).reshape(grid.shape_zyx))
         if image_io == "NiftiImageIO":
-            integrity.check_nifti(path, count)
+            nifti.require_place(sform, grid)
+            nifti.check_voxels(path, grid)
         else:
             integrity.check_nrrd(path)
         return Image(grid, sitk.GetArrayFromImage(reader.Execute()))

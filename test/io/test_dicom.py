@@ -1,10 +1,12 @@
 import resource
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
-from pydicom import Dataset, FileMetaDataset, uid
+from pydicom import uid
 from scipy.spatial.transform import Rotation
 
 import beam3r
@@ -15,44 +17,11 @@ from beam3r.io.plans import write_plan
 
 ORIGIN_MM, SPACING_MM = np.array([-23.0, -30.5, -12.5]), np.array([2.0, 3.0, 2.5])
 HU = np.pad(np.random.default_rng(0).integers(-100, 300, (8, 14, 18)), [(0, 0), (3, 3), (3, 3)], constant_values=-1000)
-AXIAL = np.eye(3)
+SUPPORT = runpy.run_path(str(Path(__file__).parents[1] / "support/dicom_series.py"))
 
 
-def write_series(folder, hu=HU, axes=AXIAL, origin_mm=ORIGIN_MM, edit=lambda header, index: None, **fields):
-    """Slice k lies at origin + k steps along the third column of `axes`. Names and numbers say nothing of the order."""
-    folder.mkdir(exist_ok=True)
-    paths = [folder / f"IM{number}" for number in np.random.default_rng(1).permutation(len(hu))]
-    for index, (plane, path) in enumerate(zip(hu, paths, strict=True)):
-        header = Dataset()
-        header.file_meta = FileMetaDataset()
-        header.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
-        header.update(
-            {
-                "SpecificCharacterSet": "ISO_IR 100",
-                "SOPClassUID": uid.CTImageStorage,
-                "SOPInstanceUID": f"1.2.3.4.{index}",
-                "Modality": "CT",
-                "PatientName": "Fantôme^Eau",
-                "PatientID": "QA-7",
-                "StudyInstanceUID": "1.2.3.1",
-                "SeriesInstanceUID": "1.2.3.2",
-                "FrameOfReferenceUID": "1.2.3.3",
-                "PatientPosition": "HFS",
-                "InstanceNumber": 1,
-                "SliceThickness": 9,
-                "SpacingBetweenSlices": -7,
-                "ImagePositionPatient": (origin_mm + index * SPACING_MM[2] * axes[:, 2]).round(4).tolist(),
-                "ImageOrientationPatient": axes.T[:2].round(8).ravel().tolist(),
-                "PixelSpacing": SPACING_MM[1::-1].tolist(),
-                "RescaleSlope": 1,
-                "RescaleIntercept": -1024,
-            }
-            | fields
-        )
-        header.set_pixel_data((plane + 1024).astype("u2"), "MONOCHROME2", 16, generate_instance_uid=False)
-        edit(header, index)
-        header.save_as(path, enforce_file_format=True)
-    return paths
+def write_series(folder, hu=HU, **options):
+    return SUPPORT["write_series"](folder, hu, origin_mm=ORIGIN_MM, spacing_mm=SPACING_MM, **options)
 
 
 def on_slice(which, **fields):

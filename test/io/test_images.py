@@ -1,10 +1,12 @@
 import gzip
 import resource
+import struct
 import zlib
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from scipy.spatial.transform import Rotation
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
@@ -103,6 +105,40 @@ def test_other_writers_metaimages(tmp_path, fields, encode):
     image = read_image(by_hand(tmp_path / "CT.MHA", encode(values), **fields))
     assert np.array_equal(image.values_zyx, values)
     assert image.values_zyx.dtype.isnative
+
+
+def patched_nifti(path, *fields):
+    """Each field is a struct code, its offset in nifti1.h's header, and a value."""
+    data = bytearray(save(path, scan_hu().astype("i2"), compressed=False).read_bytes())
+    for code, offset, value in fields:
+        struct.pack_into("<" + code, data, offset, value)
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize("field", [("h", 252, 0), ("h", 254, 0), ("h", 254, 2), ("B", 123, 0), ("h", 40, 4)])
+def test_other_writers_niftis(tmp_path, field):
+    image = read_image(patched_nifti(tmp_path / "ct.nii", field, ("f", 112, 2), ("f", 116, -5)))
+    assert np.array_equal(image.values_zyx, 2 * scan_hu() - 5)
+    np.testing.assert_allclose(image.grid.to_mm((30, 29, 11)), GRID.to_mm((30, 29, 11)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [([("f", 304, 1.5)], "sform: the axes are not perpendicular"), ([("f", 292, 30.5), ("h", 254, 2)], "10 mm from")],
+)
+def test_a_nifti_whose_sform_itk_would_ignore_is_refused(tmp_path, capfd, fields, cause):
+    assert cause in refusal(patched_nifti(tmp_path / "ct.nii", *fields), capfd)
+
+
+@pytest.mark.parametrize("suffix", [".mha", ".nii", ".nrrd"])
+def test_any_grid_survives_writing_and_reading(tmp_path, suffix):
+    rng, corner = np.random.default_rng(0), (599, 1, 2)
+    for tilt in np.logspace(-6, 0.5, 20):  # most are near the LPS axes, which in NIfTI is half a turn
+        axes = Rotation.from_rotvec(rng.normal(0, tilt, 3)).as_matrix() * rng.choice([-1, 1], 3)
+        grid = Grid((3, 2, 600), tuple(rng.uniform(0.3, 3, 3)), tuple(rng.uniform(-900, 900, 3)), tuple(axes.ravel()))
+        write_image(path := tmp_path / f"ct{suffix}", Image(grid, np.zeros(grid.shape_zyx, "i2")))
+        np.testing.assert_allclose(read_image(path).grid.to_mm(corner), grid.to_mm(corner), atol=1e-3)
 
 
 def test_a_negative_spacing_is_a_flip(tmp_path):
