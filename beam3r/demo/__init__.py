@@ -1,0 +1,1 @@
+"""A whole study on a drawn phantom, with nothing to download."""
