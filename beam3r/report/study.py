@@ -13,7 +13,7 @@ from beam3r.errors import InputError
 from beam3r.evaluation.gamma import GammaCriteria
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.files import naming
-from beam3r.io.images import to_sitk
+from beam3r.io.images import require_same_grid, to_sitk
 from beam3r.io.integrity import require_finite
 from beam3r.plan.beams import PlannedBeam
 
@@ -68,8 +68,11 @@ def on_grid(image: Image, grid: Grid, outside: float = 0.0, nearest: bool = Fals
 
 
 def same_grid(first: Grid, second: Grid) -> bool:
-    """NIfTI rounds its header to float32, so a hundredth of a millimetre is no difference."""
-    return first.shape_zyx == second.shape_zyx and np.allclose(corners_mm(first), corners_mm(second), 0, 0.01)
+    try:
+        require_same_grid(first, second)
+    except InputError:
+        return False
+    return True
 
 
 def corners_mm(grid: Grid) -> np.ndarray:

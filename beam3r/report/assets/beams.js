@@ -31,7 +31,7 @@ function chooseField() {
   eye.middleVMm = (lowest + highest) / 2;
   eye.pixelMm = corners.reduce(
     (mm, [u, v]) => Math.max(mm, (2.4 * Math.abs(u)) / width, (2.4 * Math.abs(v - eye.middleVMm)) / height),
-    Math.max(1.1 * (highest - lowest), 100) / height,
+    Math.max(1.1 * (highest - lowest), 200) / height,
   );
   Object.assign(eye, { field, probeUvMm: field.probe_uv_mm, shadows: null });
   drawEye();

@@ -23,10 +23,12 @@ function colourBar(colours, ticks) {
 }
 
 // `sample` takes a function that reads one volume. `strength` scales the opacity, and is 0 where nothing is drawn.
+// `white` is the brightest grey, which pale colours need lower.
 function doseOverlay(role) {
   const topGy = content.top_gy;
   return {
     hasIsodoses: true,
+    white: 235,
     sample: (read) => read(volumes[role]),
     colour: (gy) => pick(DOSE_COLOURS, gy / topGy),
     strength: (gy) => (gy >= WASH_FROM_SHARE * content.level_gy ? 1 : 0),
@@ -37,6 +39,7 @@ function doseOverlay(role) {
 function differenceOverlay() {
   const percent = Number(byId("range").value), rangeGy = (percent / 100) * content.level_gy;
   return {
+    white: 150,
     sample(read) {
       const reference = read(volumes.reference);
       return read(volumes.dose).map((gy, n) => gy - reference[n]);
@@ -49,6 +52,7 @@ function differenceOverlay() {
 
 function gammaOverlay() {
   return {
+    white: 150,
     sample: (read) => read(volumes.gamma),
     colour: (code) => GAMMA_CLASSES[code][1],
     strength: (code) => [0, 0.8, 1.8, 1.8][code],

@@ -89,7 +89,7 @@ function drawPlane(plane, overlay) {
   const [black, white] = content.scan.windows[byId("window").value], opacity = byId("opacity").valueAsNumber;
   const picture = new ImageData(PLANE_WIDTH, PLANE_HEIGHT), pixels = picture.data;
   for (let n = 0; n < scan.length; n++) {
-    const grey = 255 * clamp((scan[n] - black) / (white - black), 0, 1);
+    const grey = overlay.white * clamp((scan[n] - black) / (white - black), 0, 1);
     const share = Math.min(opacity * overlay.strength(values[n]), 1), rgb = share > 0 && overlay.colour(values[n]);
     for (let channel = 0; channel < 3; channel++) pixels[4 * n + channel] = rgb ? grey + share * (rgb[channel] - grey) : grey;
     pixels[4 * n + 3] = 255;

@@ -32,15 +32,14 @@ function structureRow(structure, rank) {
     drawPlanes();
     drawEye();
   };
-  const warnings = Object.keys(CURVES)
-    .filter((role) => structure[role]?.outside_percent > 0)
-    .map((role) => element("small", {}, `${+structure[role].outside_percent.toPrecision(3)} % lies beyond the ${role}'s grid, and counts as 0 Gy`));
+  const outsidePercent = Math.max(structure.dose.outside_percent, structure.reference?.outside_percent ?? 0);
+  const warning = outsidePercent ? `${+outsidePercent.toPrecision(3)} % is off the dose grid, and counts as 0 Gy` : "";
   const doseCell = (key) =>
     element("td", {}, doseNumber(structure.dose[key]), element("small", {}, structure.reference ? doseNumber(structure.reference[key]) : ""));
   return element(
     "tr",
     {},
-    element("td", {}, element("label", {}, box, swatch(colour), structure.name), ...warnings),
+    element("td", {}, element("label", {}, box, swatch(colour), structure.name), element("small", {}, warning)),
     element("td", {}, structure.volume_cm3.toFixed(structure.volume_cm3 < 1 ? 3 : 1)),
     ...Object.keys(DVH_COLUMNS).map(doseCell),
   );
