@@ -1,6 +1,5 @@
 """The JSON for beams, shared by plan files and the challenge's metadata. The metadata adds each map's output."""
 
-import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +10,12 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_valid
 from beam3r.errors import InputError
 from beam3r.geometry.grid import as_vector
 from beam3r.io.files import require_file
+from beam3r.io.plan_keys import check_extra
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_MAPS = 100_000
-MAX_JSON_OBJECTS = 5 * MAX_MAPS  # each map may have its own beam, ray and output
-OWNERS = {"weight": "control point or beamlet", "sigma_spot_mm": "beamlet"}  # of the optional keys
+MAX_JSON_CONTAINERS = 20 * MAX_MAPS  # a map with its own image, beam, ray and output has ten
 
 T = TypeVar("T")
 # Strict, because lax mode would read `true` as 1.
@@ -34,11 +33,7 @@ class Entry(BaseModel):
     @classmethod
     def _refuse_meaningful_extras(cls, raw: Any) -> Any:
         for key in raw.keys() - cls.model_fields.keys() if isinstance(raw, dict) else ():
-            plain = key.strip().lower().removesuffix("s")
-            if plain in ("couch_angle", "collimator_angle") and raw[key] not in (0, 360, None):
-                raise ValueError(f"{key}: only 0 degrees is modelled, got {raw[key]!r:.40}")
-            if plain in OWNERS and raw[key] is not None:
-                raise ValueError(f"{key!r} would be ignored here; put {plain!r} on each {OWNERS[plain]}")
+            check_extra(key, raw)
         return raw
 
 
@@ -78,6 +73,16 @@ class PhotonBeamEntry(Entry, Generic[PointT]):
     iso_center: Point
     num_mlc_leaf_pairs: Annotated[int, Field(gt=0)]
     control_points: Items[PointT]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_moving_geometry(cls, raw: Any) -> Any:
+        points = raw.get("control_points") if isinstance(raw, dict) else None
+        for c, point in enumerate(points) if isinstance(points, list) else ():
+            for key in "iso_center", "SAD":
+                if isinstance(point, dict) and key in raw and point.get(key, raw[key]) != raw[key]:
+                    raise ValueError(f"control_points[{c}].{key} differs from its beam's; start a new beam there")
+        return raw
 
     @model_validator(mode="after")
     def _check_leaf_counts(self) -> Self:
@@ -136,15 +141,11 @@ def load_json(path: Path) -> Any:
     require_file(path)
     if (size := path.stat().st_size) > MAX_JSON_BYTES:
         raise InputError(f"the file has {size:,} bytes; the limit for JSON is {MAX_JSON_BYTES >> 20} MiB")
-    objects = itertools.count(1)
-
-    def make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if next(objects) > MAX_JSON_OBJECTS:  # stops before a file of tiny objects takes gigabytes
-            raise InputError(f"the file has more objects than a plan at the limit of {MAX_MAPS:,} maps needs")
-        return _without_repeats(pairs)
-
+    data = path.read_bytes()
+    if data.count(b"{") + data.count(b"[") > MAX_JSON_CONTAINERS:  # a file of tiny ones would take gigabytes
+        raise InputError(f"the file has more objects and lists than a plan at the limit of {MAX_MAPS:,} maps needs")
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=make_object)
+        return json.loads(data, object_pairs_hook=_without_repeats)
     except InputError:
         raise
     except (ValueError, RecursionError) as error:

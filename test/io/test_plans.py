@@ -42,6 +42,7 @@ def test_both_particles_are_read_and_named_as_in_the_data_set(read):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
     text = PHOTON.replace("\n", "\r\n").replace('"SAD"', '"note": "côté", "couch_angle": 0, "SAD"')
+    text = text.replace('"cp_idx": 8', '"cp_idx": 8, "iso_center": [1, 2, 3.5]')
     assert read(text, encoding) == CONTROL_POINTS
 
 
@@ -57,9 +58,10 @@ def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
         (PHOTON, "[5, 0]", "[5]", "control_points[0].mlc_right_int_mm has 1 leaves, but num_mlc_leaf_pairs is 2"),
         (PHOTON, "0.25", "-1", "control_points[0].weight: expected greater than or equal to 0, got -1"),
         (PHOTON, '"cp_idx": 8', '"cp_idx": 7', "control_points[1]: has the same indices as beams[0].control_points[0]"),
-        (PHOTON, '"weight"', '"Weight"', "control_points[0]: 'Weight' would be ignored"),
-        (PHOTON, '"SAD"', '"weight": 2, "SAD"', "beams[0]: 'weight' would be ignored"),
-        (PHOTON, '"SAD"', '"collimator_angle": 30, "SAD"', "collimator_angle: only 0 degrees is modelled"),
+        (PHOTON, '"weight"', '"Weight"', "control_points[0]: 'Weight' is 0.25, but would be ignored"),
+        (PHOTON, '"SAD"', '"weight": 2, "SAD"', "beams[0]: 'weight' is 2, but would be ignored"),
+        (PHOTON, '"SAD"', '"collimator_angle": 30, "SAD"', "'collimator_angle' is 30, but only 0 degrees"),
+        (PHOTON, '"cp_idx": 8', '"iso_center": [0, 0, 0]', "control_points[1].iso_center differs from its beam's"),
         (PHOTON, '"SAD"', '"SAD": 900, "SAD"', "'SAD' has two values"),
         (PHOTON, '{"beams": [', '{"beams": [{"rays": []}, ', "mixes"),
         (PHOTON, '{"beams": [', '{"beams": [3, ', "beams[0]: expected an object, got 3"),
@@ -71,7 +73,7 @@ def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
         ("", "", '{"beams": []}', "no beam has"),
         ("", "", '{"beams": [{"rays": []}]}', "no control points or beamlets"),
         ("", "", "[" * 100_000, "not valid JSON"),
-        ("", "", "[" + "{}," * 500_000 + "{}]", "limit of 100,000 maps"),
+        ("", "", "[" + "{},[]," * 1_000_000 + "{}]", "limit of 100,000 maps"),
     ],
     ids=lambda value: value[:20],
 )
