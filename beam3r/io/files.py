@@ -3,6 +3,7 @@
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -36,6 +37,7 @@ class Staging:
         self._hidden: dict[Path, Path] = {}
         self._reserved: set[Path] = set()
         self._new_folders: list[Path] = []
+        self._renaming: Path | None = None
 
     def add(self, path: Path, suffix: str = "") -> Path:
         """Reserve `path` and return where to write it. `suffix` is for writers that take the format from the name."""
@@ -62,9 +64,11 @@ class Staging:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
             if error is None:
-                for hidden, path in self._hidden.items():
-                    hidden.replace(path)
-                self._hidden, self._new_folders = {}, []
+                try:
+                    self._rename()
+                except (KeyboardInterrupt, SystemExit):  # stopping now would leave old and new files side by side
+                    self._rename()
+                    raise
             elif isinstance(error, OSError) and error.filename and Path(error.filename) in self._hidden:
                 error.filename = str(self._hidden[Path(error.filename)])
         finally:
@@ -73,6 +77,16 @@ class Staging:
             for folder in reversed(self._new_folders):
                 with suppress(OSError):  # something else has been put there since
                     folder.rmdir()
+
+    def _rename(self) -> None:
+        for hidden, path in list(self._hidden.items()):
+            if hidden is not self._renaming or hidden.exists():
+                with suppress(OSError):  # a private file stays private; a new one has no mode to keep
+                    shutil.copymode(path, hidden)
+                self._renaming = hidden
+                hidden.replace(path)
+            del self._hidden[hidden]
+        self._new_folders = []
 
 
 @contextmanager

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from beam3r.errors import InputError
@@ -35,3 +37,29 @@ def test_an_impossible_output_fails_when_it_is_reserved(tmp_path, name):
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match=name):
         Staging().add(tmp_path / name)
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "dose.mha").touch(0o600)
+    with Staging() as staging:
+        staging.add(path).write_text("new")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o600)
+
+
+@pytest.mark.parametrize("renamed_first", [False, True])
+def test_a_stop_between_two_renames_leaves_no_mix_of_old_and_new(tmp_path, monkeypatch, renamed_first):
+    replace = Path.replace
+
+    def interrupted(hidden, path):
+        if path.name != "1.mha" or renamed_first:
+            replace(hidden, path)
+        if path.name == "1.mha":
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt), Staging() as staging:
+        for number in range(3):
+            (path := tmp_path / f"{number}.mha").write_text("old")
+            staging.add(path).write_text("new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["new"] * 3
