@@ -9,9 +9,11 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 from torch.nn import functional
 
+from beam3r.errors import InputError
 from beam3r.geometry.grid import IDENTITY, Grid, Index, Vector, as_index, as_vector
 
 SAME_MM = 0.02  # grids whose far ends differ by less than this are one grid
+MAX_AXIS_VOXELS = 2**14  # an axis is regridded by a dense matrix
 SPLINE_REACH_CELLS = 4  # a cubic spline's weights fall below 0.5 % here
 
 
@@ -53,6 +55,8 @@ class Regridding(Protocol):
 
 
 def regridding(image: Grid, spacing_xyz_mm: Vector) -> Regridding:
+    if (longest := max(image.shape_zyx)) > MAX_AXIS_VOXELS:
+        raise InputError(f"size: {longest:,} voxels along one axis are more than the limit of {MAX_AXIS_VOXELS:,}")
     size_mm = np.multiply(image.shape_zyx[::-1], image.spacing_xyz_mm)
     aligned = abs((image.axes - np.eye(3)) * size_mm).max() < SAME_MM
     return (_Aligned if aligned else _Oblique)(image, spacing_xyz_mm)
@@ -99,18 +103,23 @@ class _Aligned:
             self._matrices[axis] = torch.from_numpy(overlap).float(), torch.from_numpy(back).float()
 
     def to_model(self, values_zyx: Tensor) -> Tensor:
-        for axis, (forward, _) in self._matrices.items():
-            values_zyx = _along(forward, values_zyx, axis)
+        # Shrinking before stretching keeps every step no larger than the larger of the two grids.
+        for axis in sorted(self._matrices, key=self._growth):
+            values_zyx = _along(self._matrices[axis][0], values_zyx, axis)
         return values_zyx
 
     def to_image(self, start_zyx: Index, values_zyx: Tensor) -> tuple[Index, Tensor]:
         start = list(start_zyx)
-        for axis, (_, back) in self._matrices.items():
-            columns = back[:, start[axis] : start[axis] + values_zyx.shape[axis]]
+        for axis in sorted(self._matrices, key=self._growth, reverse=True):
+            columns = self._matrices[axis][1][:, start[axis] : start[axis] + values_zyx.shape[axis]]
             rows = np.flatnonzero(columns.numpy().any(1))
             start[axis] = int(rows[0])
             values_zyx = _along(columns[rows[0] : rows[-1] + 1], values_zyx, axis)
         return as_index(start), values_zyx
+
+    def _growth(self, axis: int) -> float:
+        ours, theirs = self._matrices[axis][0].shape
+        return ours / theirs
 
 
 class _Oblique:

@@ -81,6 +81,33 @@ def test_regridding_keeps_a_blob_in_place_and_brings_it_back(spacing_mm, tilt_de
 
 
 @seeded
+@given(seeds, st.booleans())
+def test_a_blob_keeps_its_place_and_mass_from_any_stored_grid_to_the_model_and_back(seed, oblique):
+    rng = np.random.default_rng(seed)
+    turned = np.eye(3)[rng.permutation(3)] * rng.choice([-1, 1], 3)
+    direction = Rotation.random(random_state=rng).as_matrix() @ turned if oblique else turned
+    spacing_mm = rng.uniform(1.5, 4, 3)
+    shape = tuple((80 / spacing_mm[::-1]).astype(int).tolist())
+    stored = Grid(shape, tuple(spacing_mm), tuple(rng.uniform(-200, 200, 3)), tuple(direction.ravel()))
+    centre_mm = stored.to_mm(np.divide(shape[::-1], 2)) + rng.uniform(-3, 3, 3)
+    values = np.exp(-((points_mm(stored) - centre_mm) ** 2).sum(-1) / (2 * 7**2)).astype(np.float32)
+
+    orientation = Orientation(stored)
+    moves = regridding(orientation.grid, (2.0, 2.0, 3.0))
+    on_model = moves.to_model(torch.from_numpy(orientation.from_stored(values).copy()))
+    start, back = moves.to_image((0, 0, 0), on_model)
+    returned = Patch(*orientation.to_stored(start, back.numpy())).expand(stored)
+    for weights, grid in (on_model.numpy(), moves.grid), (returned, stored):
+        np.testing.assert_allclose(np.tensordot(weights, points_mm(grid), 3) / weights.sum(), centre_mm, atol=0.05)
+        assert weights.sum() * np.prod(grid.spacing_xyz_mm) == pytest.approx((2 * np.pi * 7**2) ** 1.5, rel=0.005)
+
+
+def test_an_axis_too_long_for_its_matrix_is_refused():
+    with pytest.raises(InputError, match="1,000,000 voxels along one axis are more than the limit of 16,384"):
+        regridding(Grid((10**6, 16, 16), (1.0, 1.0, 0.002)), (2.0, 2.0, 2.0))
+
+
+@seeded
 @given(seeds)
 def test_a_point_keeps_its_place_from_patient_to_beam_frame_and_back(seed):
     rng = np.random.default_rng(seed)
