@@ -14,10 +14,11 @@ import numpy as np
 
 from beam3r.challenge import sockets
 from beam3r.challenge.metadata import ImageJob, Job
+from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image, Patch
 from beam3r.io.doses import StackWriter, stopping, write_patch
 from beam3r.io.files import Staging, naming
-from beam3r.io.images import read_ct
+from beam3r.io.images import read_ct, read_image
 from beam3r.io.runs import Runs
 from beam3r.plan.beams import Beam, Particle
 
@@ -41,8 +42,22 @@ class Engine(Protocol):
     def maps(self, patient: Any, beams: Sequence[Beam], cutoffs_gy: Sequence[float], /) -> Iterator[Patch]: ...
 
 
+class Generators(Protocol):
+    """What MR jobs need: each region's way from an MR to a synthetic CT."""
+
+    def warm_up(self) -> None: ...
+
+    def for_region(self, region: str | None, /) -> Callable[[Image], Image]: ...
+
+
 def run_job(
-    job: Job, engine: Engine, output_dir: Path, *, summed: bool = True, progress: Callable[[], None] = lambda: None
+    job: Job,
+    engine: Engine,
+    output_dir: Path,
+    *,
+    generators: Generators | None = None,
+    summed: bool = True,
+    progress: Callable[[], None] = lambda: None,
 ) -> None:
     """Write all ten stacks and each image's sum, or after a failure nothing at all."""
     started = time.perf_counter()
@@ -50,24 +65,36 @@ def run_job(
     for request in requests:
         with naming(job.metadata_path, request.location):
             engine.check(request.beam)
+    to_ct = {image.index: _to_ct(image, generators) for image in job.images}
 
     slots = range(sockets.SOCKET_COUNT)
-    with Staging() as staging, closing(_read_ahead([image.path for image in job.images])) as cts:
+    with Staging() as staging, closing(_read_ahead(job.images)) as scans:
         stacks = [staging.add(sockets.stack_path(output_dir, slot)) for slot in slots]
         sums = {image.index: staging.add(sockets.sum_path(output_dir, image.index)) for image in job.images if summed}
         for slot in set(slots) - {request.slot for request in requests}:
             write_patch(stacks[slot], PLACEHOLDER_GRID, Patch.empty(), frames=1)  # the platform needs all ten
         for image in job.images:
-            _run_image(image, next(cts), engine, stacks, sums.get(image.index), progress)
+            scan = next(scans)
+            with naming(image.path):
+                scan = to_ct[image.index](scan)
+            _run_image(image, scan, engine, stacks, sums.get(image.index), progress)
     for index in set(slots) - sums.keys():
         sockets.sum_path(output_dir, index).unlink(missing_ok=True)  # an earlier job's would pass for this one's
 
     seconds = time.perf_counter() - started
     log.info(
-        "%s-ct: %d maps on %d image(s) in %.2f s, %.1f ms a map; peak memory %d MiB",
-        *(job.particle, len(requests), len(job.images), seconds, 1000 * seconds / len(requests)),
+        "%s: %d maps on %d image(s) in %.2f s, %.1f ms a map; peak memory %d MiB",
+        *(job.task, len(requests), len(job.images), seconds, 1000 * seconds / len(requests)),
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     )
+
+
+def _to_ct(image: ImageJob, generators: Generators | None) -> Callable[[Image], Image]:
+    if image.modality == "ct":
+        return lambda ct: ct
+    if generators is None:
+        raise InputError(f"{image.path}: an MR image, but no synthetic-CT generator was loaded")
+    return generators.for_region(image.region)
 
 
 def _run_image(
@@ -91,11 +118,15 @@ def _run_image(
         write_patch(sum_path, grid, Patch((0, 0, 0), total_zyx))
 
 
-def _read_ahead(paths: list[Path]) -> Generator[Image, None, None]:
-    """Read each CT while the one before it is in use."""
+def _read(image: ImageJob) -> Image:
+    return read_ct(image.path) if image.modality == "ct" else read_image(image.path)
+
+
+def _read_ahead(images: list[ImageJob]) -> Generator[Image, None, None]:
+    """Read each image while the one before it is in use."""
     with ThreadPoolExecutor(1) as reader:
-        reading = reader.submit(read_ct, paths[0])
-        for path in paths[1:]:
-            current, reading = reading, reader.submit(read_ct, path)
+        reading = reader.submit(_read, images[0])
+        for image in images[1:]:
+            current, reading = reading, reader.submit(_read, image)
             yield current.result()
         yield reading.result()

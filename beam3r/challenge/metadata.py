@@ -12,6 +12,7 @@ from beam3r.errors import InputError
 from beam3r.io import schema
 from beam3r.io.files import naming
 from beam3r.plan.beams import Beam, Particle
+from beam3r.regions import REGIONS
 
 SocketIndex = Annotated[int, Field(ge=0, lt=sockets.SOCKET_COUNT)]
 BeamT = TypeVar("BeamT")
@@ -34,6 +35,7 @@ class _Beamlet(schema.BeamletEntry):
 class _ImageEntry(schema.Entry, Generic[BeamT]):
     image_file_idx: SocketIndex
     beams: schema.Items[BeamT]
+    anatomical_region: Any = None  # matters only to regional generators, which say so if they miss it
 
 
 _METADATA: dict[Particle, TypeAdapter[Any]] = {
@@ -60,6 +62,8 @@ class ImageJob:
 
     index: int
     path: Path
+    modality: sockets.Modality
+    region: str | None
     maps: list[MapRequest]
 
 
@@ -68,6 +72,14 @@ class Job:
     particle: Particle
     metadata_path: Path
     images: list[ImageJob]
+
+    @property
+    def has_mr(self) -> bool:
+        return any(image.modality == "mri" for image in self.images)
+
+    @property
+    def task(self) -> str:
+        return f"{self.particle}-{'mri' if self.has_mr else 'ct'}"
 
     @property
     def map_count(self) -> int:
@@ -79,14 +91,18 @@ def read_job(input_dir: Path) -> Job:
     particle = sockets.detect_particle(input_dir)
     path = sockets.metadata_path(input_dir, particle)
     with naming(path):
-        requests = _requests(schema.validate(_METADATA[particle], schema.load_json(path)))
+        entries = schema.validate(_METADATA[particle], schema.load_json(path))
+        requests = _requests(entries)
         schema.check_map_count(len(requests))
         stacks = {slot: iter(stack) for slot, stack in _stacks(requests).items()}
     # This keeps the file's order wherever the frames allow, and with it the beamlets of one ray together.
     by_image = defaultdict(list)
     for request in requests:
         by_image[request.image].append(next(stacks[request.slot]))
-    images = [ImageJob(index, sockets.find_image(input_dir, index), maps) for index, maps in by_image.items()]
+    regions = {entry.image_file_idx: REGIONS.get(str(entry.anatomical_region).lower()) for entry in entries}
+    images = [
+        ImageJob(index, *sockets.find_image(input_dir, index), regions[index], maps) for index, maps in by_image.items()
+    ]
     return Job(particle, path, images)
 
 

@@ -14,7 +14,7 @@ import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
-from beam3r.challenge.job import PLACEHOLDER_GRID, Engine, run_job
+from beam3r.challenge.job import PLACEHOLDER_GRID, Engine, Generators, run_job
 from beam3r.challenge.metadata import read_job
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Patch
@@ -38,11 +38,19 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve_jobs(
-    listener: socket.socket, engines: Sequence[Engine], input_dir: Path, output_dir: Path, *, summed: bool = True
+    listener: socket.socket,
+    engines: Sequence[Engine],
+    input_dir: Path,
+    output_dir: Path,
+    *,
+    generators: Generators | None = None,
+    summed: bool = True,
 ) -> None:
     """Warm up, then serve until SIGTERM or Ctrl-C."""
-    _warm_up(engines)
-    app = create_app(engines, input_dir, output_dir, summed=summed, is_stopping=lambda: server.should_exit)
+    _warm_up([*engines, generators] if generators else engines)
+    app = create_app(
+        engines, input_dir, output_dir, generators=generators, summed=summed, is_stopping=lambda: server.should_exit
+    )
     server: uvicorn.Server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off"))
     listener.listen()
     log.info("Ready on http://%s:%d", *listener.getsockname()[:2])
@@ -55,6 +63,7 @@ def create_app(
     input_dir: Path,
     output_dir: Path,
     *,
+    generators: Generators | None = None,
     summed: bool = True,
     is_stopping: Callable[[], bool] = lambda: False,
 ) -> FastAPI:
@@ -70,14 +79,16 @@ def create_app(
     def run() -> JSONResponse:
         try:
             job = read_job(input_dir)
-            run_job(job, by_particle[job.particle], output_dir, summed=summed, progress=stop_if_asked)
+            run_job(
+                job, by_particle[job.particle], output_dir, generators=generators, summed=summed, progress=stop_if_asked
+            )
         except Exception as error:
             if not isinstance(error, InputError | OSError | MemoryError):
                 log.exception("The job failed unexpectedly")
             print(f"error: {describe(error)}", file=sys.stderr, flush=True)  # the platform shows this line
             cause = describe(error).encode(errors="backslashreplace").decode()  # a file name need not be UTF-8
             return JSONResponse({"error": cause}, 422 if isinstance(error, InputError) else 500)
-        return JSONResponse({"task": f"{job.particle}-ct", "maps": job.map_count}, 201)
+        return JSONResponse({"task": job.task, "maps": job.map_count}, 201)
 
     @app.get("/health")
     async def health() -> JSONResponse:
@@ -90,7 +101,7 @@ def create_app(
     return app
 
 
-def _warm_up(engines: Sequence[Engine]) -> None:
+def _warm_up(engines: Sequence[Engine | Generators]) -> None:
     """Only /invoke is timed, so pay for every first use here."""
     for engine in engines:
         engine.warm_up()

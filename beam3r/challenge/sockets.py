@@ -1,20 +1,21 @@
 """Where a job's inputs and outputs lie. Indices count from 0, as in the metadata; socket names count from 1."""
 
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 from beam3r.errors import InputError
 from beam3r.io.images import FORMATS
 from beam3r.plan.beams import Particle
 
 SOCKET_COUNT = 10
+Modality = Literal["ct", "mri"]
 
 
 def metadata_path(input_dir: Path, particle: Particle) -> Path:
     return input_dir / f"stacked-{particle}-beam-level-metadata.json"
 
 
-def image_folder(input_dir: Path, index: int, modality: str = "ct") -> Path:
+def image_folder(input_dir: Path, index: int, modality: Modality = "ct") -> Path:
     return input_dir / "images" / f"radiation-dose-calculation-source-{modality}-image-{index + 1}"
 
 
@@ -37,15 +38,15 @@ def detect_particle(input_dir: Path) -> Particle:
     return present[0]
 
 
-def find_image(input_dir: Path, index: int) -> Path:
+def find_image(input_dir: Path, index: int) -> tuple[Path, Modality]:
     """The one image of a socket. The platform gives it a random name."""
-    folder = image_folder(input_dir, index)
-    if not folder.is_dir():
-        if (mr_folder := image_folder(input_dir, index, "mri")).is_dir():
-            raise InputError(f"{mr_folder}: MR input is not supported yet; only the CT tasks are")
-        raise InputError(f"{folder}: no such folder, but the metadata has image_file_idx {index}")
+    present = [modality for modality in get_args(Modality) if image_folder(input_dir, index, modality).is_dir()]
+    if not present:
+        cause = f"no such folder, nor one for mri, but the metadata has image_file_idx {index}"
+        raise InputError(f"{image_folder(input_dir, index)}: {cause}")
+    folder = image_folder(input_dir, index, present[0])
     visible = (path for path in folder.iterdir() if not path.name.startswith("."))
     images = [path for path in visible if path.name.lower().endswith(tuple(FORMATS))]
     if len(images) != 1:
         raise InputError(f"{folder}: expected one image, found {len(images)}")
-    return images[0]
+    return images[0], present[0]

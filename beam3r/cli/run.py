@@ -30,5 +30,10 @@ def run(
     from beam3r.engine import DoseEngine  # last: a bad job is refused without waiting for PyTorch
 
     engine = DoseEngine.load(job.particle, weights, device)
+    generators = None
+    if job.has_mr:
+        from beam3r.mr import RegionalGenerators
+
+        generators = RegionalGenerators(weights, device)
     with progress(job.map_count) as advance:
-        run_job(job, engine, output_dir, summed=summed, progress=advance)
+        run_job(job, engine, output_dir, generators=generators, summed=summed, progress=advance)

@@ -28,8 +28,11 @@ def serve(
     """
     from beam3r.challenge.server import bind, serve_jobs
     from beam3r.engine import DoseEngine
+    from beam3r.mr import RegionalGenerators
     from beam3r.plan.beams import Particle
 
     with bind(host, port) as listener:
         engines = [DoseEngine.load(particle, weights, device) for particle in get_args(Particle)]
-        serve_jobs(listener, engines, input_dir, output_dir, summed=summed)
+        serve_jobs(
+            listener, engines, input_dir, output_dir, generators=RegionalGenerators(weights, device), summed=summed
+        )

@@ -1,12 +1,13 @@
-"""The dose checkpoints that the authors of BEAM3R released, as bundles of the paper preset."""
+"""Reading the checkpoints that the authors of BEAM3R released, and their dose models as bundles of the paper preset."""
 
 import hashlib
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from beam3r.errors import InputError
 from beam3r.io.files import naming, require_file
@@ -15,7 +16,9 @@ from beam3r.nets.config import preset
 from beam3r.nets.model import DoseModel
 from beam3r.plan.beams import Particle
 
-WRAPPER_KEY = "model_state_dict"
+Shape = tuple[int, ...]
+
+WRAPPER_KEY, GENERATOR_WRAPPER_KEY = "model_state_dict", "GENERATOR_MODEL_STATE"
 # How our names start, and theirs. They count activations as layers.
 PREFIXES = {
     **{f"{part}.{i}.conv": f"{part}.{2 * i}" for part in ("encoder", "decoder") for i in range(4)},
@@ -39,24 +42,44 @@ ONLY_IN: dict[Particle, str] = {
 
 
 def import_checkpoint(path: Path) -> Bundle:
+    with naming(path):
+        theirs = read_state(path)
+    return import_dose_model(path, theirs)
+
+
+def import_dose_model(path: Path, theirs: dict[str, object]) -> Bundle:
     """A checkpoint holds no lattice, energy table or dose scale, so those are the preset's published ones."""
     with naming(path):
-        theirs = _read(path)
         particle = _particle(theirs)
-        model, ours = DoseModel(preset("paper", particle)), {}
-        for name, target in model.network.state_dict().items():
-            key, shape = _published(name, tuple(target.shape))
-            if key not in theirs:
-                raise InputError(f"{key}: missing; the published {particle} network has it")
-            ours[name] = _checked(key, theirs.pop(key), shape).reshape(target.shape)
-        if theirs:
-            raise InputError(f"{next(iter(theirs))}: not part of the published {particle} network")
-    model.network.load_state_dict(ours)
-    record = {"imported_from": path.name, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
-    return Bundle(model.eval(), [record])
+        model = DoseModel(preset("paper", particle))
+        load_published(model.network, theirs, f"{particle} network", _published)
+    return Bundle(model.eval(), [import_record(path)])
 
 
-def _read(path: Path) -> dict[str, object]:
+def load_published(
+    network: nn.Module,
+    theirs: dict[str, object],
+    title: str,
+    published: Callable[[str, Shape], tuple[str, Shape]] = lambda name, shape: (name, shape),
+) -> None:
+    """Load every tensor and no other. `published` gives their key and shape for one of ours."""
+    left, ours = dict(theirs), {}
+    for name, target in network.state_dict().items():
+        key, shape = published(name, tuple(target.shape))
+        if key not in left:
+            raise InputError(f"{key}: missing; the published {title} has it")
+        ours[name] = _checked(key, left.pop(key), shape, target.is_floating_point()).reshape(target.shape)
+    if left:
+        raise InputError(f"{next(iter(left))}: not part of the published {title}")
+    network.load_state_dict(ours)
+
+
+def import_record(path: Path) -> dict[str, str]:
+    with path.open("rb") as file:
+        return {"imported_from": path.name, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def read_state(path: Path) -> dict[str, object]:
     require_file(path)
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
@@ -65,7 +88,7 @@ def _read(path: Path) -> dict[str, object]:
             cause = "it is damaged, of another format, or holds objects that only running its code could load"
             raise InputError(f"not a PyTorch checkpoint of plain tensors; {cause}") from error
     if isinstance(stored, dict):
-        stored = stored.get(WRAPPER_KEY, stored)
+        stored = stored.get(WRAPPER_KEY, stored.get(GENERATOR_WRAPPER_KEY, stored))
     if not isinstance(stored, dict):
         raise InputError(f"expected a state dict, flat or under {WRAPPER_KEY}, got {type(stored).__name__}")
     return {str(key): value for key, value in stored.items()}
@@ -81,17 +104,17 @@ def _particle(theirs: dict[str, object]) -> Particle:
     return max(votes, key=votes.__getitem__)
 
 
-def _published(name: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+def _published(name: str, shape: Shape) -> tuple[str, Shape]:
     """Their key and shape for one of our tensors. The shapes differ only by axes of length one."""
     start = next(start for start in PREFIXES if name.startswith(start))
     shape = {"depth_conv.weight": shape[:-1], "prefix.constants": (1, *shape, 1, 1)}.get(name, shape)
     return PREFIXES[start] + name.removeprefix(start), shape
 
 
-def _checked(key: str, value: object, shape: tuple[int, ...]) -> Tensor:
-    if not (isinstance(value, Tensor) and value.is_floating_point()):
+def _checked(key: str, value: object, shape: Shape, floating: bool) -> Tensor:
+    if not (isinstance(value, Tensor) and value.is_floating_point() == floating):
         found = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise InputError(f"{key}: expected a floating-point tensor, got {found}")
+        raise InputError(f"{key}: expected {'a floating-point' if floating else 'an integer'} tensor, got {found}")
     if value.shape != shape:
         raise InputError(f"{key}: expected shape {shape}, got {tuple(value.shape)}")
     if not value.float().isfinite().all():

@@ -1,8 +1,6 @@
-"""One training loop for both presets. Every random draw follows from the seed and the step, so it resumes exactly."""
+"""The one training loop. Every random draw follows from the seed and the step, so it resumes exactly."""
 
 import dataclasses
-import hashlib
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -17,16 +15,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from beam3r.errors import InputError
 from beam3r.io.files import Staging, writing
-from beam3r.nets.bundle import Bundle, bundle_path, save_bundle
-from beam3r.training.labels import Label, Scorer, spread_evenly
-from beam3r.training.recipes import Recipe, optimiser_and_schedule, select_parameters, symmetric_axes
+from beam3r.training.recipes import Recipe
+from beam3r.training.task import Task
 
 CHECKPOINT = "checkpoint.pt"
 CHECKPOINT_STEPS = 100
-VALIDATION_MAPS = 200
-LEAN_VALIDATIONS = 4  # in a run; paper validates once an epoch, as its schedule needs
-CLIP_NORM = 1.0
-NEAR_ONLY_SHARE = 0.75  # of the steps; the far field has few parameters, and costs as much as the rest
+VALIDATIONS = 4  # in a run, unless the task validates once an epoch
 
 log = logging.getLogger("beam3r")
 
@@ -34,36 +28,19 @@ log = logging.getLogger("beam3r")
 class Trainer:
     """Writes into `folder` a checkpoint, TensorBoard logs, and the bundle that did best on validation."""
 
-    def __init__(
-        self,
-        start: Bundle,
-        recipe: Recipe,
-        training: list[Label],
-        validation: list[Label],
-        folder: Path,
-        accelerator: Accelerator,
-    ) -> None:
-        self.accelerator, self.recipe, self.folder, self.history = accelerator, recipe, folder, start.provenance
-        self.training, self.validation = training, spread_evenly(validation, VALIDATION_MAPS)
-        self.model = start.model.to(accelerator.device)
-        config = self.model.config
-        if config.preset == "paper" and _has_bfloat16(accelerator.device):
-            self.model.network_dtype = torch.bfloat16
-        self.parameters = select_parameters(self.model, recipe.stage)
-        self.optimiser, self.schedule = optimiser_and_schedule(config, self.parameters, recipe)
-        self.scorer = Scorer(self.model, accelerator.device)
-        epoch_steps = -(-len(training) // recipe.batch)
-        self.validation_steps = epoch_steps if config.preset == "paper" else -(-recipe.steps // LEAN_VALIDATIONS)
+    def __init__(self, task: Task, recipe: Recipe, folder: Path, accelerator: Accelerator) -> None:
+        if task.path(folder).exists() and not (folder / CHECKPOINT).exists():
+            raise InputError(f"{task.path(folder)}: training would overwrite it; use another --output")
+        self.task, self.recipe, self.folder, self.accelerator = task, recipe, folder, accelerator
+        self.model, self.parameters = task.model, task.parameters
+        self.optimiser, self.schedule = task.optimiser, task.schedule
+        epoch_steps = -(-task.sample_count // recipe.batch)
+        self.validation_steps = epoch_steps if task.validates_each_epoch else -(-recipe.steps // VALIDATIONS)
         self.step, self.best_loss, self.seconds = 0, float("inf"), 0.0
-        names = "\n".join(f"{label.case.name}/{label.planned.name}" for label in (*training, *validation))
-        self.identity = dataclasses.asdict(recipe) | {
-            "preset": config.preset,
-            "starting bundle": json.dumps(self.history),
-            "particle": config.particle,
-            "nodes": config.lattice.nodes,
-            "labels": hashlib.sha256(names.encode()).hexdigest(),
-        }
-        self._order = lru_cache(2)(lambda epoch: np.random.default_rng([recipe.seed, epoch]).permutation(len(training)))
+        self.identity = dataclasses.asdict(recipe) | task.identity
+        self._order = lru_cache(2)(
+            lambda epoch: np.random.default_rng([recipe.seed, epoch]).permutation(task.sample_count)
+        )
         if (folder / CHECKPOINT).exists():
             self._resume()
 
@@ -97,16 +74,16 @@ class Trainer:
             draw = self.step * batch + place
             rng = np.random.default_rng([self.recipe.seed, draw, 1])
             torch.manual_seed(int(rng.integers(2**62)))  # for dropout
-            epoch, index = divmod(draw, len(self.training))
-            mirrored = tuple(axis for axis in symmetric_axes(self.model.config) if rng.random() < 0.5)
-            label = self.training[self._order(epoch)[index]]
-            if (loss := self.scorer.loss(label, mirrored, near_only=rng.random() < NEAR_ONLY_SHARE)) is not None:
+            epoch, turn = divmod(draw, self.task.sample_count)
+            index = self._order(epoch)[turn]
+            if (loss := self.task.loss(index, rng)) is not None:
                 if not loss.isfinite():
-                    raise InputError(f"{label.path}: the loss is not finite at step {self.step}; lower --learning-rate")
+                    cause = f"the loss is not finite at step {self.step}; lower --learning-rate"
+                    raise InputError(f"{self.task.source(index)}: {cause}")
                 (loss / batch).backward()
                 total += loss.detach() / batch
         self._share_gradients()
-        torch.nn.utils.clip_grad_norm_(self.parameters.values(), CLIP_NORM)
+        torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.task.clip_norm)
         self.optimiser.step()
         if not isinstance(self.schedule, ReduceLROnPlateau):
             self.schedule.step()
@@ -124,12 +101,12 @@ class Trainer:
 
     @torch.no_grad()
     def _validate(self) -> None:
-        """Without validation labels, the latest weights are kept."""
+        """Without validation data, the latest weights are kept."""
         mean = None
-        if self.validation:
+        if self.task.validation_count:
             self.model.eval()
-            own = self.validation[self.accelerator.process_index :: self.accelerator.num_processes]
-            losses = [float(loss) for label in own if (loss := self.scorer.loss(label)) is not None]
+            own = range(self.accelerator.process_index, self.task.validation_count, self.accelerator.num_processes)
+            losses = [loss for index in own if (loss := self.task.validation_loss(index)) is not None]
             sums = torch.tensor([sum(losses), len(losses)], device=self.accelerator.device).float()
             total, count = self.accelerator.reduce(sums, "sum").tolist()
             mean = total / max(count, 1)
@@ -142,15 +119,11 @@ class Trainer:
                 return
             self.best_loss = mean
         if self.accelerator.is_main_process:
-            bundle = Bundle(self.model, [*self.history, self._record(mean)])
-            save_bundle(bundle_path(self.folder, self.model.config.particle), bundle)
+            self.task.save(self.folder, self._record(mean))
 
     def _record(self, validation_loss: float | None) -> dict[str, Any]:
         return dataclasses.asdict(self.recipe) | {
             "kept_step": self.step,
-            "maps": len(self.training),
-            "patients": sorted({label.patient for label in self.training}),
-            "validation_patients": sorted({label.patient for label in self.validation}),
             "validation_loss": validation_loss,
             "device": f"{self.accelerator.num_processes} x {self.accelerator.device.type}",
             "minutes": round(self.seconds / 60, 1),
@@ -176,8 +149,3 @@ class Trainer:
             part.load_state_dict(state[name])
         self.step, self.best_loss, self.seconds = state["progress"]
         log.info("%s: resuming at step %d", path, self.step)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """In hardware. PyTorch also claims it for a T4, where it is emulated."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

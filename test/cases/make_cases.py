@@ -5,6 +5,7 @@ The grids have the challenge's spacings. The plans are invented, and aim at a po
 
 import json
 import math
+import runpy
 import sys
 import uuid
 from pathlib import Path
@@ -16,6 +17,8 @@ from scipy import ndimage
 CASES = Path(__file__).parent
 AIR_HU = -1024
 HU_STEP = 8  # rounding keeps the files small
+MR_FAT_LEVEL = 48  # so does a coarse scale
+MR_LENGTH_MM = {"photon": 88, "proton": 42}
 ENERGIES_MEV = [(97.5459, 108.4082), (97.5459, 106.3045), (83.1266, 92.9319)]  # rows of the machine's table
 
 
@@ -34,6 +37,17 @@ def reduce_ct(ct, spacing_mm, length_mm, centre_z_mm):
     result = sitk.GetImageFromArray(np.where(body, rounded, AIR_HU).astype(np.int16))
     result.CopyInformation(slab)
     return result
+
+
+def simulated_mr(ct, length_mm):
+    """The middle of the CT as a masked 0.35 T balanced SSFP image."""
+    spare = (ct.GetDepth() - round(length_mm / ct.GetSpacing()[2])) // 2
+    slab = ct[:, :, spare:-spare]
+    simulate = runpy.run_path(CASES.parent / "support/bssfp.py")["simulate"]
+    signal = simulate(sitk.GetArrayFromImage(slab), slab.GetSpacing(), noise=0.02)
+    mr = sitk.GetImageFromArray(np.ceil(MR_FAT_LEVEL * signal).astype(np.uint8))
+    mr.CopyInformation(slab)
+    return mr
 
 
 def photon_beams(isocenter_mm):
@@ -79,17 +93,22 @@ def as_metadata(beams, cutoff_gy, per_stack):
     return [{"image_file_idx": 0, "anatomical_region": "thoracic", "beams": beams}]
 
 
-def write_case(particle, image, beams, cutoff_gy, per_stack):
-    case = CASES / f"{particle}-ct"
+def write_job(particle, modality, image, name, metadata):
+    case = CASES / f"{particle}-{modality}"
     for socket in range(1, 11):
-        folder = case / "images" / f"radiation-dose-calculation-source-ct-image-{socket}"
+        folder = case / "images" / f"radiation-dose-calculation-source-{modality}-image-{socket}"
         folder.mkdir(parents=True, exist_ok=True)
         if socket == 1:
-            sitk.WriteImage(image, folder / "ct.mha", useCompression=True, compressionLevel=9)
+            sitk.WriteImage(image, folder / name, useCompression=True, compressionLevel=9)
         else:
             sitk.WriteImage(sitk.Image(1, 1, sitk.sitkFloat64), folder / "unused.mha")
-    metadata = as_metadata(beams, cutoff_gy, per_stack)
     (case / f"stacked-{particle}-beam-level-metadata.json").write_text(json.dumps(metadata) + "\n")
+
+
+def write_case(particle, ct, beams, cutoff_gy, per_stack):
+    metadata = as_metadata(beams, cutoff_gy, per_stack)
+    write_job(particle, "ct", ct, "ct.mha", metadata)
+    write_job(particle, "mri", simulated_mr(ct, MR_LENGTH_MM[particle]), "simulated-mr.mha", metadata)
     (CASES / f"{particle}-plan.json").write_text(json.dumps({"beams": beams}) + "\n")
 
 

@@ -58,7 +58,7 @@ def make_input(tmp_path):
     """Takes {image index: [(number, slot, frame), ...]}. Each image has its own grid, and holds `hu` + its index."""
     made = []
 
-    def make(images, particle="proton", modality="ct", hu=1):
+    def make(images, particle="proton", modality="ct", hu=1, region="thorax"):
         made.append(root := tmp_path / f"input {len(made)}")
         for index in range(10):
             folder = root / f"images/radiation-dose-calculation-source-{modality}-image-{index + 1}"
@@ -69,7 +69,7 @@ def make_input(tmp_path):
                 image.SetOrigin((index - 0.1, 2, 3))
             sitk.WriteImage(image, folder / "1f0c.mha", useCompression=True)
         entries = [
-            {"image_file_idx": index, "anatomical_region": "thorax", "beams": [beam_entry(particle, *m) for m in maps]}
+            {"image_file_idx": index, "anatomical_region": region, "beams": [beam_entry(particle, *m) for m in maps]}
             for index, maps in images.items()
         ]
         (root / f"stacked-{particle}-beam-level-metadata.json").write_text(json.dumps(entries))

@@ -5,6 +5,7 @@ import SimpleITK as sitk
 from beam3r.challenge.job import run_job
 from beam3r.challenge.metadata import read_job
 from beam3r.errors import InputError
+from beam3r.geometry.grid import Image
 
 # Slots are unrelated to images, and frames come out of order.
 TWO_IMAGES = {4: [(10, 9, 1), (20, 0, 0), (30, 9, 0)], 1: [(40, 2, 0), (50, 2, 1, 1000)]}
@@ -36,6 +37,28 @@ def test_nothing_of_an_earlier_job_remains(tmp_path, make_input, engines, valida
     run_job(read_job(make_input(TWO_IMAGES)), engines["proton"], tmp_path / "output")
     run_job(read_job(root := make_input({1: [(7, 5, 0)]})), engines["proton"], tmp_path / "output", summed=summed)
     assert validate(root, tmp_path / "output", summed) == [14]
+
+
+class FakeGenerators:
+    """The synthetic CT is three times the MR."""
+
+    def __init__(self):
+        self.regions, self.calls = [], 0
+
+    def for_region(self, region):
+        self.regions.append(region)
+        return self.generate
+
+    def generate(self, mr):
+        self.calls += 1
+        return Image(mr.grid, 3 * mr.values_zyx)
+
+
+def test_each_mr_gets_one_synthetic_ct_from_its_regions_generator(tmp_path, make_input, engines, validate):
+    root, generators = make_input(TWO_IMAGES, modality="mri", region="abdominal"), FakeGenerators()
+    run_job(read_job(root), engines["proton"], tmp_path / "output", generators=generators)
+    assert (generators.regions, generators.calls) == (["abdomen", "abdomen"], 2)
+    assert sorted(validate(root, tmp_path / "output")) == [0, 150, 240, 300, 450]
 
 
 def test_every_beam_is_checked_before_any_is_computed(tmp_path, make_input, engines):

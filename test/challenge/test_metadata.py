@@ -11,10 +11,11 @@ CASES = Path(__file__).parents[1] / "cases"
 FIRST_SOCKET = "images/radiation-dose-calculation-source-ct-image-1"
 
 
+@pytest.mark.parametrize("modality", ["ct", "mri"])
 @pytest.mark.parametrize("particle", ["photon", "proton"])
-def test_a_sample_job_holds_the_beams_of_its_plan(particle):
-    job = read_job(CASES / f"{particle}-ct")
-    assert job.particle == particle
+def test_a_sample_job_holds_the_beams_of_its_plan(particle, modality):
+    job = read_job(CASES / f"{particle}-{modality}")
+    assert job.task == f"{particle}-{modality}"
     plan = read_plan(CASES / f"{particle}-plan.json")
     assert [request.beam for request in job.images[0].maps] == [planned.beam for planned in plan]
 
@@ -44,9 +45,13 @@ def test_bad_metadata_is_refused_by_field(make_input, images, message):
     assert message in str(caught.value)
 
 
-def test_mr_is_refused_by_name(make_input):
-    with pytest.raises(InputError, match="source-mri-image-1: MR input is not supported"):
-        read_job(make_input({0: [(1, 0, 0)]}, modality="mri"))
+@pytest.mark.parametrize(
+    ("named", "region"),
+    [("thoracic", "thorax"), ("Thorax", "thorax"), ("abdominal", "abdomen"), ("head", None), (None, None)],
+)
+def test_an_mr_job_is_detected_with_its_region(make_input, named, region):
+    job = read_job(make_input({0: [(1, 0, 0)]}, modality="mri", region=named))
+    assert (job.task, job.images[0].modality, job.images[0].region) == ("proton-mri", "mri", region)
 
 
 @pytest.mark.parametrize(

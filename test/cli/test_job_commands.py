@@ -53,6 +53,23 @@ def test_run_without_the_sum(beam3r, tmp_path):
     assert min(validate(tmp_path / "input", tmp_path / "output", summed=False)) > 0
 
 
+@pytest.mark.parametrize(("case", "socket", "cause"), [("ct", "mri", "not an MR image"), ("mri", "ct", "an MR image")])
+def test_an_image_in_the_other_modalitys_socket_is_refused(beam3r, tmp_path, case, socket, cause):
+    shutil.copytree(TEST / f"cases/proton-{case}", root := tmp_path / "input")
+    for folder in root.glob("images/*"):
+        folder.rename(folder.with_name(folder.name.replace(f"-{case}-", f"-{socket}-")))
+    message = beam3r("run", root, tmp_path / "output")
+    assert f"{socket}-image-1/" in message and cause in message
+    assert not (tmp_path / "output").exists()
+
+
+def test_a_ct_job_does_not_import_monai(tmp_path):
+    script = "import sys, beam3r.cli.run as c, pathlib; c.run(*map(pathlib.Path, sys.argv[1:])); print(*sys.modules)"
+    command = [sys.executable, "-c", script, proton_job(tmp_path / "input", 1), tmp_path / "output"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert "beam3r.engine" in imported and "monai" not in imported
+
+
 def test_missing_weights_stop_the_server_from_starting(beam3r, tmp_path):
     assert "photon.safetensors" in beam3r("serve", "--port", 0, "--weights", tmp_path)
 

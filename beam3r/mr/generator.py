@@ -1,0 +1,102 @@
+"""The synthetic-CT generator: from an MR image to Hounsfield units on the same grid."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beam3r.engine.dose_engine import choose_device
+from beam3r.engine.patient import _check_extent
+from beam3r.errors import InputError
+from beam3r.geometry.grid import Grid, Image
+from beam3r.geometry.regrid import Orientation
+from beam3r.mr.body import bounds, enclose, find_body
+from beam3r.mr.bundles import find_generators, generators_by_region, load_generator
+from beam3r.mr.intensity import magnitude, require_mr
+from beam3r.mr.networks import GeneratorModel
+from beam3r.mr.working_grid import WorkingGrid
+from beam3r.physics.tissue import AIR_HU
+from beam3r.regions import region_named
+
+SKIN_HU = -500
+BODY_HU = (-1000, 3000)  # above -1024, so that gas keeps its dose
+MARGIN_VOXELS = 6
+
+log = logging.getLogger(__name__)
+
+
+class CtGenerator:
+    """Call it with an MR. Of several models, it uses the one that was trained on the nearest voxel size."""
+
+    def __init__(self, models: Sequence[GeneratorModel], device: torch.device) -> None:
+        self.models, self.device = [model.to(device).eval() for model in models], device
+
+    @classmethod
+    def load(cls, weights: Path | None = None, device: str | None = None, region: str | None = None) -> "CtGenerator":
+        """`weights` is a folder of bundles; if it has no generator, the default one is used."""
+        paths = find_generators(weights, region_named(region))
+        if weights not in (None, paths[0].parent):
+            log.info("%s: holds no synthetic-CT generator, so %s is used", weights, paths[0])
+        return cls([load_generator(path).model for path in paths], choose_device(device))
+
+    def __call__(self, mr: Image) -> Image:
+        """HU as int16 on the MR's own grid, and -1024 outside the body."""
+        require_mr(mr)
+        upright = Orientation(mr.grid).grid
+        _check_extent(np.multiply(upright.shape_zyx[::-1], upright.spacing_xyz_mm))
+        model = min(self.models, key=lambda each: each.config.mismatch(upright.spacing_xyz_mm))
+        with torch.inference_mode():
+            working = WorkingGrid(mr.grid, model.config.voxel_xyz_mm, self.device)
+            signal = working.from_image(magnitude(mr.values_zyx))
+            rough, bright = find_body(signal, working.grid.spacing_xyz_mm)
+            box = bounds(rough, MARGIN_VOXELS)
+            hu = model.translate(signal.div_(bright), rough, box)
+            if not hu.sum().isfinite():
+                raise InputError("the generator's weights gave HU that are not finite")
+            hu, filled_hu = _trimmed(hu, rough[box] & (signal[box] > 0), working.grid)
+            # The outline is drawn on the image's own grid, which places the skin within a working voxel.
+            outside = working.upright_box(box, filled_hu - AIR_HU)[1] <= SKIN_HU - AIR_HU
+            image_box, above_air = working.upright_box(box, hu - AIR_HU)
+            whole_hu = above_air.add_(AIR_HU).clamp_(*BODY_HU).round_().short().masked_fill_(outside, AIR_HU)
+            return Image(mr.grid, working.to_image(image_box, whole_hu, AIR_HU))
+
+    def warm_up(self) -> None:
+        """Pay for every first use now, so that no job waits for that."""
+        for model in self.models:
+            signal = torch.ones(8, 32, 32, device=self.device)
+            with torch.inference_mode():
+                body, _ = find_body(signal, model.config.voxel_xyz_mm)
+                if model.config.preset == "lean" or self.device.type != "cpu":  # a published window takes a minute
+                    model.translate(signal, body, bounds(body))
+
+
+class RegionalGenerators:
+    """The generators of a folder of weights, each loaded when it is first needed."""
+
+    def __init__(self, weights: Path | None = None, device: str | None = None) -> None:
+        self._weights, self._device = weights, device
+        self._loaded: dict[tuple[Path, ...], CtGenerator] = {}
+
+    def for_region(self, region: str | None) -> CtGenerator:
+        paths = tuple(find_generators(self._weights, region))
+        if paths not in self._loaded:
+            self._loaded[paths] = CtGenerator.load(self._weights, self._device, region)
+        return self._loaded[paths]
+
+    def warm_up(self) -> None:
+        for region in generators_by_region(self._weights):
+            self.for_region(region).warm_up()
+
+
+def _trimmed(hu_zyx: Tensor, possible_zyx: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """The HU without tissue outside the patient; and the same with the cavities filled, whose skin is the outline."""
+    tissue = hu_zyx > SKIN_HU
+    solid = (tissue & possible_zyx).cpu().numpy()
+    if not solid.any():
+        raise InputError("voxels: no patient found; the generator sees only air")
+    body = torch.from_numpy(enclose(solid, float(np.prod(grid.spacing_xyz_mm)))).to(hu_zyx.device)
+    hu_zyx = hu_zyx.masked_fill(tissue & ~body, AIR_HU)
+    return hu_zyx, hu_zyx.masked_fill(body & ~tissue, 0)

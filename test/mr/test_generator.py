@@ -1,0 +1,125 @@
+"""The shipped generator, on an MR simulated by a recipe that it was not trained on."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from beam3r.errors import InputError
+from beam3r.evaluation.map_metrics import beam_mae
+from beam3r.geometry.grid import Grid, Image
+from beam3r.io.images import check_hounsfield, grid_of, to_sitk
+from beam3r.mr import require_mr
+from beam3r.physics.tissue import body_mask
+
+
+def from_sitk(image):
+    return Image(grid_of(image), sitk.GetArrayFromImage(image))
+
+
+def resampled(image, grid, fill=0):
+    reference = to_sitk(Image(grid, np.zeros(grid.shape_zyx, np.float32)))
+    return from_sitk(sitk.Resample(to_sitk(image), reference, defaultPixelValue=fill, outputPixelType=sitk.sitkFloat32))
+
+
+def dice(first, second):
+    return 2 * (first & second).sum() / (first.sum() + second.sum())
+
+
+@pytest.fixture(scope="module")
+def synthetic(generator, pair):
+    return generator(pair[0])
+
+
+def test_tissues_are_where_they_belong(synthetic, pair):
+    hu, truth = synthetic.values_zyx, pair[1].values_zyx
+    body = body_mask(truth)
+    assert (synthetic.grid, hu.dtype) == (pair[0].grid, np.int16)
+    assert (hu[~body] == -1024).mean() > 0.995
+    assert min(dice(plane > -1024, expected) for plane, expected in zip(hu, body, strict=True)) > 0.99
+    assert np.abs(hu - truth)[body].mean() < 0.2 * np.abs(truth[body]).mean()
+    # Lung and cortical bone are equally dark in the MR.
+    assert np.median(hu[body & (truth < -800)]) < -800
+    assert np.median(hu[truth > 600]) > 400
+    assert -130 < np.median(hu[(truth > -130) & (truth < -70)]) < -70
+
+
+@pytest.mark.parametrize(("particle", "limit"), [("photon", 0.010), ("proton", 0.030)])
+def test_dose_on_the_mr_is_near_dose_on_the_ct(synthetic, pair, shipped, aim, particle, limit):
+    """The limits are the project's targets for beam MAE."""
+    engine, target_mm = shipped[particle], tuple(pair[1].grid.to_mm([90, 115, 5.5]))
+    beams = [aim(particle, gantry_deg, target_mm, pairs=range(39, 41)) for gantry_deg in (0, 150, 215)]
+    doses = ([patch.expand(ct.grid) for patch in engine.maps(engine.prepare(ct), beams)] for ct in (pair[1], synthetic))
+    assert np.mean(list(map(beam_mae, *doses))) < limit
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (3e4, 0), (0.05, -0.7), (1, 500)])
+def test_the_intensity_scale_does_not_matter(generator, synthetic, pair, scale, offset):
+    hu = generator(Image(pair[0].grid, pair[0].values_zyx * scale + offset)).values_zyx
+    assert (np.abs(hu - synthetic.values_zyx) > 1).mean() < 1e-4
+
+
+@pytest.mark.parametrize("orientation", ["RAS", "LIP", "ASR"])
+def test_the_stored_orientation_does_not_matter(generator, synthetic, pair, orientation):
+    turned = generator(from_sitk(sitk.DICOMOrient(to_sitk(pair[0]), orientation)))
+    np.testing.assert_array_equal(from_sitk(sitk.DICOMOrient(to_sitk(turned), "LPS")).values_zyx, synthetic.values_zyx)
+
+
+@pytest.mark.parametrize(
+    ("shape_zyx", "spacing_xyz_mm", "turn_deg"),
+    [((8, 360, 360), (1, 1, 3), 0), ((4, 240, 240), (1.5, 1.5, 6), 0), ((12, 250, 250), (2, 2, 2), 35)],
+)
+def test_another_grid_gives_the_same_patient(generator, synthetic, pair, shape_zyx, spacing_xyz_mm, turn_deg):
+    axes = Rotation.from_euler("z", turn_deg, degrees=True).as_matrix()
+    grid = Grid(shape_zyx, spacing_xyz_mm, direction=tuple(axes.ravel()))
+    middles_mm = (each.to_mm(np.subtract(each.shape_zyx[::-1], 1) / 2) for each in (pair[0].grid, grid))
+    grid = replace(grid, origin_xyz_mm=tuple(np.subtract(*middles_mm)))
+    hu, expected = generator(resampled(pair[0], grid)).values_zyx, resampled(synthetic, grid, -1024).values_zyx
+    body = body_mask(np.where(expected > -500, 0, -1024))
+    assert min(dice(plane > -1024, inside) for plane, inside in zip(hu, body, strict=True)) > 0.985
+    assert abs((hu - expected)[body].mean()) < 20  # 2 % of water
+    assert np.abs(hu - expected)[body].mean() < 45  # interpolation blurs every edge
+
+
+def test_a_noisy_background_is_air_and_an_arm_is_kept(generator, pair):
+    mr, body = (
+        np.pad(values, ((0, 0), (0, 0), (0, 50))) for values in (pair[0].values_zyx, body_mask(pair[1].values_zyx))
+    )
+    y, x = np.ogrid[: mr.shape[1], : mr.shape[2]]
+    radius = np.hypot(y - 90, x - 208)
+    mr[:, radius < 19] = np.where(radius[radius < 19] > 15, 48, 15)  # fat around muscle
+    noise = np.random.default_rng(0).normal(0, 3, (2, *mr.shape))
+    hu = generator(Image(replace(pair[0].grid, shape_zyx=mr.shape), np.hypot(mr + noise[0], noise[1]))).values_zyx
+    assert (abs(hu[:, radius < 17]) < 200).mean() > 0.98
+    assert dice(hu > -1024, body | (radius < 19)) > 0.985
+    assert (hu[~ndimage.binary_dilation(body | (radius < 19), iterations=3)] == -1024).all()
+
+
+def test_lungs_cut_open_by_the_side_faces_stay_in_the_body(generator, pair):
+    grid = pair[0].grid.crop((0, 70, 0), (12, 50, 180))
+    hu, body = generator(Image(grid, pair[0].values_zyx[:, 70:120])).values_zyx, body_mask(pair[1].values_zyx)
+    assert dice(hu > -1024, body[:, 70:120]) > 0.985
+
+
+@pytest.mark.parametrize(("offset", "cause"), [(0, "in Hounsfield units"), (1024, "never rescaled")])
+def test_a_ct_is_refused(generator, pair, offset, cause):
+    with pytest.raises(InputError, match=f"not an MR image.*{cause}"):
+        generator(Image(pair[1].grid, pair[1].values_zyx + offset))
+
+
+@pytest.mark.parametrize("scale", np.geomspace(5, 120, 12))
+def test_an_mr_is_never_taken_for_a_ct(pair, scale):
+    require_mr(Image(pair[0].grid, values := pair[0].values_zyx * scale))
+    with pytest.raises(InputError, match="MR image"):
+        check_hounsfield(values)
+
+
+@pytest.mark.parametrize(
+    ("value", "spacing_mm", "cause"), [(0, 2, "no patient"), (np.nan, 2, "not all finite"), (1, 0.002, "millimetres")]
+)
+def test_an_image_without_a_patient_is_refused(generator, value, spacing_mm, cause):
+    with pytest.raises(InputError, match=cause):
+        generator(Image(Grid((4, 9, 9), (spacing_mm,) * 3), np.full((4, 9, 9), value, np.float32)))
