@@ -46,13 +46,22 @@ def require_pymedphys() -> None:
 def gamma_pass_percent(
     reference_zyx: np.ndarray, predicted_zyx: np.ndarray, grid: Grid, prescription_gy: float, criteria: GammaCriteria
 ) -> float:
-    """The share of all reference voxels above the cutoff that pass. One that finds no match counts as failed."""
+    """The share of all reference voxels above the cutoff that pass."""
+    scored, passed = gamma_passes(reference_zyx, predicted_zyx, grid, prescription_gy, criteria)
+    return float(100 * np.count_nonzero(passed) / np.count_nonzero(scored)) if scored.any() else math.nan
+
+
+def gamma_passes(
+    reference_zyx: np.ndarray, predicted_zyx: np.ndarray, grid: Grid, prescription_gy: float, criteria: GammaCriteria
+) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the reference voxels above the cutoff, and of those that pass. One that finds no match fails."""
     require_pymedphys()
     import pymedphys
 
     scored = reference_zyx >= np.float64(criteria.cutoff_percent / 100 * prescription_gy)
+    passed = np.zeros_like(scored)
     if not scored.any():
-        return math.nan
+        return scored, passed
     spacing_zyx_mm = np.array(grid.spacing_xyz_mm[::-1])
     box = bounding_box(scored, np.ceil(MAX_GAMMA * criteria.distance_mm / spacing_zyx_mm).astype(int) + 1)
     reference, predicted = (dose[box].astype(float) for dose in (reference_zyx, predicted_zyx))
@@ -74,4 +83,5 @@ def gamma_pass_percent(
             skip_once_passed=True,
             ram_available=SEARCH_BYTES,
         )
-    return float(100 * np.mean(gamma[scored[box].squeeze()] <= 1))
+    passed[box] = scored[box] & (gamma.reshape(reference.shape) <= 1)
+    return scored, passed
