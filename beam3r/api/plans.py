@@ -36,7 +36,7 @@ class Plan:
         with naming("plan"):
             if not isinstance(plan, Iterable):
                 raise InputError(f"expected a path or a list of beams, got {type(plan).__name__}")
-            located = {f"entry {index}": _planned(entry, index) for index, entry in enumerate(plan)}
+            located = dict(_located(entry, index) for index, entry in enumerate(plan))
             check_map_count(len(located))
             if len({planned.beam.particle for planned in located.values()}) > 1:
                 raise InputError("mixes control points (photons) and beamlets (protons); use one plan for each")
@@ -57,9 +57,9 @@ class Plan:
         return weights.tolist()
 
 
-def _planned(entry: PlannedBeam | Beam, index: int) -> PlannedBeam:
+def _located(entry: PlannedBeam | Beam, index: int) -> tuple[str, PlannedBeam]:
     if isinstance(entry, PlannedBeam):
-        return entry
+        return f"entry {index} ({entry.name})", entry
     if not isinstance(entry, Beam):
         raise InputError(f"entry {index}: expected a PlannedBeam, ControlPoint or Beamlet, got {type(entry).__name__}")
-    return PlannedBeam(f"Dose_{index}", entry)
+    return f"entry {index}", PlannedBeam(f"Dose_{index}", entry)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -81,7 +82,9 @@ def _on_cluster(jobs: Mapping[str, Job], scheduler: str) -> Generator[tuple[str,
         for future in as_completed(names, loop=client.loop):
             try:
                 outcome = future.result()
-            except Exception as error:  # the case killed its workers, or the scheduler has gone
+            except CancelledError as error:
+                raise InputError(f"scheduler: {scheduler} has stopped; run again for the other cases") from error
+            except Exception as error:  # as when a case kills each worker that takes it
                 outcome = Outcome(error=describe(error))
             yield names.pop(future), outcome
             future.release()  # or losing its worker would make the scheduler run it again

@@ -140,7 +140,7 @@ def test_a_bad_plan_is_refused_by_the_call_itself(calculator, aim):
         (lambda: calculator.maps([good, replace(good, energy_mev=250)]), "plan: entry 1: energy"),
         (lambda: calculator.dose([good], [1, 2]), "beam_weights: expected 1 numbers"),
         (lambda: calculator.dose([good, good], [1, -1]), "entry 1: weight"),
-        (lambda: calculator.dose([PlannedBeam("a", good, np.nan)]), "entry 0: weight"),
+        (lambda: calculator.dose([PlannedBeam("a", good, np.nan)]), r"entry 0 \(a\): weight"),
         (lambda: calculator.influence([good], cutoff_percent=100), "cutoff"),
         (lambda: calculator.influence([good], mask=phantom()[1:]), "mask: size"),
         (lambda: calculator.influence([good], mask=phantom() * 0), "mask: every voxel is 0"),
