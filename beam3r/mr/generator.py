@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from beam3r.engine.dose_engine import choose_device
 from beam3r.engine.patient import _check_extent
@@ -15,6 +16,7 @@ from beam3r.geometry.grid import Grid, Image
 from beam3r.geometry.regrid import Orientation
 from beam3r.mr.body import bounds, enclose, find_body
 from beam3r.mr.bundles import find_generators, generators_by_region, load_generator
+from beam3r.mr.field_of_view import continued, meaning_of_zeros
 from beam3r.mr.intensity import magnitude, require_mr
 from beam3r.mr.networks import GeneratorModel
 from beam3r.mr.working_grid import WorkingGrid
@@ -50,16 +52,19 @@ class CtGenerator:
         model = min(self.models, key=lambda each: each.config.mismatch(upright.spacing_xyz_mm))
         with torch.inference_mode():
             working = WorkingGrid(mr.grid, model.config.voxel_xyz_mm, self.device)
-            signal = working.from_image(magnitude(mr.values_zyx))
-            rough, bright = find_body(signal, working.grid.spacing_xyz_mm)
+            upright_signal = working.upright(magnitude(mr.values_zyx))
+            signal, rough, masked = signal_and_body(working.from_upright(upright_signal), working.grid)
             box = bounds(rough, MARGIN_VOXELS)
-            hu = model.translate(signal.div_(bright), rough, box)
+            hu = model.translate(signal, rough, box)
             if not hu.sum().isfinite():
                 raise InputError("the generator's weights gave HU that are not finite")
-            hu, filled_hu = _trimmed(hu, rough[box] & (signal[box] > 0), working.grid)
-            # The outline is drawn on the image's own grid, which places the skin within a working voxel.
-            outside = working.upright_box(box, filled_hu - AIR_HU)[1] <= SKIN_HU - AIR_HU
+            hu, body = _trimmed(hu, rough[box] & (signal[box] > 0), working.grid)
             image_box, above_air = working.upright_box(box, hu - AIR_HU)
+            if masked:  # the mask is the outline that dose is wanted in; only its holes need the generator's
+                outside = (upright_signal[image_box] == 0) & (working.upright_box(box, _eroded(body))[1] < 0.5)
+            else:  # drawn on the image's own grid, which places the skin within a working voxel
+                filled_hu = hu.masked_fill(body & (hu <= SKIN_HU), 0)
+                outside = working.upright_box(box, filled_hu - AIR_HU)[1] <= SKIN_HU - AIR_HU
             whole_hu = above_air.add_(AIR_HU).clamp_(*BODY_HU).round_().short().masked_fill_(outside, AIR_HU)
             return Image(mr.grid, working.to_image(image_box, whole_hu, AIR_HU))
 
@@ -91,12 +96,27 @@ class RegionalGenerators:
             self.for_region(region).warm_up()
 
 
+def signal_and_body(signal_zyx: Tensor, grid: Grid) -> tuple[Tensor, Tensor, bool]:
+    """The MR in units of bright tissue, a generous mask of the patient, and whether the image came masked."""
+    body, bright = find_body(signal_zyx, grid.spacing_xyz_mm)
+    signal_zyx = signal_zyx / bright
+    zeros = meaning_of_zeros(signal_zyx, body, grid.spacing_xyz_mm)
+    if zeros == "unscanned":
+        signal_zyx = continued(signal_zyx, grid.spacing_xyz_mm[2])
+        body, _ = find_body(signal_zyx, grid.spacing_xyz_mm)
+    return signal_zyx, body, zeros == "mask"
+
+
+def _eroded(body_zyx: Tensor) -> Tensor:
+    """By a voxel in plane, but not from the faces of the volume."""
+    return 1 - functional.max_pool2d((~body_zyx).float(), 3, 1, 1)
+
+
 def _trimmed(hu_zyx: Tensor, possible_zyx: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """The HU without tissue outside the patient; and the same with the cavities filled, whose skin is the outline."""
+    """The HU without tissue outside the patient, and the body as the generator sees it."""
     tissue = hu_zyx > SKIN_HU
     solid = (tissue & possible_zyx).cpu().numpy()
     if not solid.any():
         raise InputError("voxels: no patient found; the generator sees only air")
     body = torch.from_numpy(enclose(solid, float(np.prod(grid.spacing_xyz_mm)))).to(hu_zyx.device)
-    hu_zyx = hu_zyx.masked_fill(tissue & ~body, AIR_HU)
-    return hu_zyx, hu_zyx.masked_fill(body & ~tissue, 0)
+    return hu_zyx.masked_fill(tissue & ~body, AIR_HU), body

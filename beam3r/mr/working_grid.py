@@ -33,15 +33,19 @@ class WorkingGrid:
         self._source_shape_zyx, self._regridding = source.shape_zyx, regridding(source, voxel_xyz_mm)
         self.grid = self._regridding.grid
 
-    def from_image(self, values_zyx: np.ndarray) -> Tensor:
-        upright = np.ascontiguousarray(self._orientation.from_stored(values_zyx), np.float32)
-        values = torch.from_numpy(upright).to(self._device)
+    def upright(self, values_zyx: np.ndarray) -> Tensor:
+        """An image's values, turned but not yet resampled."""
+        turned = np.ascontiguousarray(self._orientation.from_stored(values_zyx), np.float32)
+        values = torch.from_numpy(turned).to(self._device)
         if any(self._margin_zyx):
             values = functional.pad(values[None], np.repeat(self._margin_zyx[::-1], 2).tolist(), "replicate")[0]
-        return self._regridding.to_model(values)
+        return values
+
+    def from_upright(self, values_zyx: Tensor) -> Tensor:
+        return self._regridding.to_model(values_zyx)
 
     def upright_box(self, box: tuple[slice, ...], values_zyx: Tensor) -> tuple[tuple[slice, ...], Tensor]:
-        """Values in a box of the working grid, and zero around it, as a box for `to_image`."""
+        """Values in a box of the working grid, and zero around it, as a box of the upright image."""
         start, values = self._regridding.to_image(as_index([axis.start for axis in box]), values_zyx)
         return box_at(start, values.shape), values
 

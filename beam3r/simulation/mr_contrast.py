@@ -38,7 +38,7 @@ def tissue_signal(hu_zyx: Tensor, parts_zyx: Tensor, at: Sampling, rng: np.rando
     hu = torch.lerp(hu_zyx, smooth_hu, rng.uniform(0, 0.5))  # MR does not share the CT's noise
     # A CT's edges pass through the HU of fat beside air, and of marrow beside bone. Real MR has no such rims.
     rimless = rng.random() < 0.65
-    muscle = log_uniform(rng, 0.1, 0.5) if rng.random() < 0.5 else rng.uniform(0.22, 0.6)
+    muscle = log_uniform(rng, 0.06, 0.4) if rng.random() < 0.45 else rng.uniform(0.22, 0.6)
     soft = _soft_tissue(smooth_hu, parts_zyx, muscle, at, rng)
 
     middle_hu, half_hu = rng.uniform(-50, -10), rng.uniform(10, 70)
@@ -50,12 +50,15 @@ def tissue_signal(hu_zyx: Tensor, parts_zyx: Tensor, at: Sampling, rng: np.rando
         mixed = at.blur(fat, rng.uniform(0.8, 1.4)) * ramp(smooth_hu, -250, -120)
         signal *= 1 - rng.uniform(1, 3.8) * mixed * (1 - mixed) * ramp(smooth_hu, -250, -120)
 
-    marrow_hu, cortex_hu = rng.uniform(85, 190), rng.uniform(170, 420)
+    marrow_hu, cortex_hu = rng.uniform(85, 190), rng.uniform(180, 480)
     marrow = ramp(hu, marrow_hu, marrow_hu + rng.uniform(20, 120))
     if rimless:
         marrow = ramp(at.blur(marrow, 2.5), 0.35, 0.75)
-    marrow_level = rng.uniform(0.1, 0.85) * at.field(rng, 90).mul_(0.25).exp_()
+    marrow_level = rng.uniform(0.12, 0.95) * at.field(rng, 90).mul_(0.25).exp_()
     signal.lerp_(marrow_level, marrow)
+    if rimless and rng.random() < 0.6:  # MR shows a cortex that is too thin to reach high HU
+        bone = at.blur(ramp(hu_zyx, 110, 200), 1.6)
+        signal *= 1 - rng.uniform(1.5, 3.8) * bone * (1 - bone)
     signal.lerp_(signal.new_tensor(_dark(rng)), ramp(hu, cortex_hu, cortex_hu + log_uniform(rng, 80, 900)))
     return _aerated(signal, hu, rng) * (parts_zyx != OUTSIDE)
 
@@ -67,7 +70,7 @@ def _dark(rng: np.random.Generator) -> float:
 def _soft_tissue(smooth_hu: Tensor, parts_zyx: Tensor, muscle: float, at: Sampling, rng: np.random.Generator) -> Tensor:
     variety = min(rng.uniform(0, 1.6), 1.0)
     levels = muscle * np.exp(variety * rng.normal(rng.uniform(0, 0.45), rng.uniform(0.1, 0.55), PART_COUNT))
-    fluid, void = rng.uniform(0.75, 1.5), rng.uniform(0.04, 0.13)
+    fluid, void = rng.uniform(0.75, 1.5), rng.uniform(0.02, 0.12)
     kind, dark_blood = rng.random(PART_COUNT), rng.random() < 0.3 * variety
     levels[kind < variety * rng.uniform(0, 0.2)] = fluid
     levels[kind > 1 - 0.3 * dark_blood] = void

@@ -12,7 +12,8 @@ from beam3r.simulation.mr_contrast import OUTSIDE, tissue_signal
 from beam3r.simulation.mr_scanner import acquire
 from beam3r.training.sct_subjects import Volumes
 
-REAL_HARM = 0.45  # a real MR has artefacts already
+NARROW_PIXELS = 128  # limbs and crops, but no trunk
+REAL_HARM = 0.35  # a real MR has artefacts already
 MIRRORED_SHARE = 0.35  # the liver's side is a clue worth keeping
 LUNG_SPREAD = 0.2  # of the logarithm of its density, as from breathing in to breathing out
 
@@ -20,7 +21,16 @@ LUNG_SPREAD = 0.2  # of the logarithm of its density, as from breathing in to br
 def draw_slab(
     volumes: Volumes, config: GeneratorConfig, shape_yx: tuple[int, int], rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """The MR's context slices in units of bright tissue, and HU."""
+    """The MR's context slices in units of bright tissue, and HU. A narrow subject is drawn twice, side by side."""
+    if volumes.hu_zyx[volumes.box].shape[2] > NARROW_PIXELS:
+        return _draw(volumes, config, shape_yx, rng)
+    signal, hu = zip(*(_draw(volumes, config, (shape_yx[0], shape_yx[1] // 2), rng) for _ in range(2)), strict=True)
+    return torch.cat(signal, -1), torch.cat(hu, -1)
+
+
+def _draw(
+    volumes: Volumes, config: GeneratorConfig, shape_yx: tuple[int, int], rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
     pixel_mm, middle = config.voxel_xyz_mm[0], config.context_slices.index(0)
     slices_mm = torch.tensor(config.context_slices) * config.voxel_xyz_mm[2] * rng.uniform(0.8, 1.2)
     source = Sampling.of(slices_mm, volumes.hu_zyx[volumes.box].shape[1:], pixel_mm)
@@ -43,7 +53,7 @@ def draw_slab(
         acquire(sharp[:-1], body, target, rng, 1.0 if volumes.signal_zyx is None else REAL_HARM),
         sharp[-1],
     )
-    if rng.random() < 0.3:  # the field of view ends, perhaps within the patient
+    if rng.random() < 0.2:  # the field of view ends, perhaps within the patient
         for axis, count in enumerate(shape_yx):
             low, high = (int(rng.uniform(-0.25, 0.25) * count) for _ in range(2))
             for values in signal.movedim(axis + 1, 0), above_air.movedim(axis, 0):

@@ -14,8 +14,8 @@ from beam3r.geometry.grid import Grid, Image, Vector, as_vector
 from beam3r.geometry.regrid import Orientation
 from beam3r.io.files import naming
 from beam3r.io.images import FORMATS, read_ct, read_on_grid
-from beam3r.mr.body import bounds, enclose, find_body
-from beam3r.mr.generator import BODY_HU
+from beam3r.mr.body import bounds, enclose
+from beam3r.mr.generator import BODY_HU, signal_and_body
 from beam3r.mr.intensity import magnitude, require_mr
 from beam3r.mr.working_grid import WorkingGrid
 from beam3r.physics.tissue import AIR_HU
@@ -95,19 +95,19 @@ def hu_statistics(subjects: list[Subject], voxel_xyz_mm: Vector) -> tuple[float,
 def load_volumes(subject: Subject, voxel_xyz_mm: Vector) -> Volumes:
     ct = read_ct(subject.ct_path)
     working = WorkingGrid(ct.grid, voxel_xyz_mm, torch.device("cpu"))
-    hu = working.from_image(ct.values_zyx.clip(AIR_HU, BODY_HU[1]).astype(np.float32) - AIR_HU) + AIR_HU
+    hu = working.from_upright(working.upright(ct.values_zyx).clamp(AIR_HU, BODY_HU[1]) - AIR_HU) + AIR_HU
     spacing_mm, signal, parts = working.grid.spacing_xyz_mm, None, None
     if subject.mr_path:
         mr = Image(ct.grid, read_on_grid(subject.mr_path, ct.grid))
         with naming(subject.mr_path):
             require_mr(mr)
-            signal = working.from_image(magnitude(mr.values_zyx))
-            seen, bright = find_body(signal, spacing_mm)
+            signal = working.from_upright(working.upright(magnitude(mr.values_zyx)))
+            signal, seen, _ = signal_and_body(signal, working.grid)
         # The CT's couch, and whatever lies beyond the MR's field of view, are air to the generator.
         solid = (seen & (signal > 0) & (hu > PUBLISHED_BODY_HU)).numpy()
         if not solid.any():
             raise InputError(f"{subject.ct_path}: voxels: no tissue where the MR has any; register the pair first")
-        signal = (signal / bright).half()
+        signal = signal.half()
     else:
         with naming(subject.ct_path):
             solid = outline(hu.numpy())

@@ -18,7 +18,7 @@ from beam3r.errors import InputError
 from beam3r.mr.body import find_body
 from beam3r.mr.bundles import GeneratorBundle, generator_path, save_generator
 from beam3r.mr.networks import patch_discriminator
-from beam3r.simulation.fields import Sampling
+from beam3r.simulation.fields import Sampling, ramp
 from beam3r.simulation.mr_contrast import tissue_signal
 from beam3r.simulation.mr_scanner import acquire
 from beam3r.training.recipes import WARM_UP_STEPS, WEIGHT_DECAY, Recipe
@@ -30,7 +30,7 @@ from beam3r.training.task import has_bfloat16
 SUBJECTS_IN_MEMORY = 64
 SLABS, REAL_SLABS = 8, 2  # in a sample of the lean preset; all are real if there are only pairs
 PLANES_YX = (128, 128), (128, 160), (128, 192), (160, 192)
-REGION_PIXELS = 8
+BONE_WEIGHT, REGION_WEIGHT, REGION_PIXELS = 1.0, 0.5, 8
 PUBLISHED_DECAY = 1e-4
 
 
@@ -118,8 +118,9 @@ class LeanSctTask(_SctTask):
         with self._autocast():
             output = self._generator(signal)
         error = (self._generator.to_hu(output) - hu[:, None]) / self._config.hu_std
-        # Alone, the voxels' error would fit medians, and so shorten every path through bone. Dose follows local means.
-        return error.abs().mean() + functional.avg_pool2d(error, REGION_PIXELS).abs().mean()
+        # Plain errors would fit medians, which lose thin bone and shorten every path. Dose follows local means.
+        weight = 1 + BONE_WEIGHT * ramp(hu[:, None], 100, 300)
+        return (weight * error.abs()).mean() + REGION_WEIGHT * functional.avg_pool2d(error, REGION_PIXELS).abs().mean()
 
 
 class PaperSctTask(_SctTask):

@@ -98,6 +98,18 @@ def test_a_noisy_background_is_air_and_an_arm_is_kept(generator, pair):
     assert (hu[~ndimage.binary_dilation(body | (radius < 19), iterations=3)] == -1024).all()
 
 
+def test_a_masked_image_keeps_its_mask_exactly(synthetic, pair):
+    np.testing.assert_array_equal(synthetic.values_zyx > -1024, body_mask(pair[1].values_zyx))
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_the_patient_goes_on_past_a_ragged_end_only_if_air_has_noise(generator, pair, noise):
+    mr = pair[0].values_zyx + np.random.default_rng(0).rayleigh(noise, pair[0].grid.shape_zyx)
+    mr[9:, :, 90:] = 0
+    body = generator(Image(pair[0].grid, mr)).values_zyx[9:, :, 92:] > -1024
+    assert dice(body, body_mask(pair[1].values_zyx)[9:, :, 92:]) > 0.97 if noise else not body.any()
+
+
 def test_lungs_cut_open_by_the_side_faces_stay_in_the_body(generator, pair):
     grid = pair[0].grid.crop((0, 70, 0), (12, 50, 180))
     hu, body = generator(Image(grid, pair[0].values_zyx[:, 70:120])).values_zyx, body_mask(pair[1].values_zyx)

@@ -122,6 +122,6 @@ def test_bad_training_data_is_refused_before_anything_is_written(pairs, tmp_path
         with pytest.raises(InputError, match=cause):
             train([data], tmp_path / "output", 1, **options)
     (swapped / "mr.mha").unlink()
-    with pytest.raises(InputError, match="swapped: a pair needs mr.mha and ct.mha, and the MR is missing"):
+    with pytest.raises(InputError, match=r"swapped: a pair needs .* the MR is missing"):
         find_subjects([tmp_path], None)
     assert not (tmp_path / "output").exists()
