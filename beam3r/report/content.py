@@ -66,6 +66,7 @@ def content(study: Study) -> Json:
             log.warning(NO_GAMMA)
             page["notes"].append(NO_GAMMA)
         elif study.gamma is not None:
+            log.info("Computing gamma, %s", study.gamma)
             pass_rate, page["layers"]["gamma"] = comparison.gamma(*pair, level_gy, study.gamma)
             page["figures"].append(pass_rate)
         page["figures"] += comparison.scores(*pair, tissue, level_gy, target)

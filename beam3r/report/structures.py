@@ -1,6 +1,6 @@
 """Dose-volume histograms of a label map's structures, and the file that names them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -25,13 +25,23 @@ def read_names(path: Path, labels_path: Path) -> dict[int, str]:
     """`{"1": "spleen"}`, or one such object for each of several label maps, under the map's name."""
     with naming(path):
         raw = schema.load_json(path)
-        if isinstance(raw, dict) and raw and all(isinstance(value, dict) for value in raw.values()):
-            stem = Path(labels_path.name.removesuffix(".gz")).stem
-            if stem not in raw and len(raw) > 1:
-                raise InputError(f"{stem}: missing; the file has names for {', '.join(map(repr, raw)):.200}")
-            raw = raw.get(stem, next(iter(raw.values())))
-        with naming('expected names by label, such as {"1": "spleen"}'):
-            return schema.validate(_NAMES, raw)
+        groups = {key: found for key, value in _items(raw) if (found := _by_label(value))}
+        stem = Path(labels_path.name.removesuffix(".gz")).stem
+        names = _by_label(raw) or groups.get(stem)
+        if not names and len(groups) > 1:
+            raise InputError(f"{stem}: missing; the file has names for {', '.join(map(repr, groups)):.200}")
+        if not names and not groups:
+            raise InputError('top level: expected names by label, such as {"1": "spleen"}')
+        return schema.validate(_NAMES, names or groups.popitem()[1])
+
+
+def _items(raw: object) -> Iterable[tuple[str, object]]:
+    return raw.items() if isinstance(raw, dict) else ()
+
+
+def _by_label(raw: object) -> dict[str, object]:
+    """Other keys, such as a comment, are passed over."""
+    return {key: name for key, name in _items(raw) if key.strip().isdecimal() and not isinstance(name, dict)}
 
 
 def describe_structures(labels: Image, names: Mapping[int, str], doses: Mapping[str, Image]) -> Json:

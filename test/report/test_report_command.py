@@ -55,7 +55,9 @@ def test_bad_arguments_are_refused_and_change_no_file(folder, arguments, cause):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ['{"1": "rate é"}', '{"other": {"1": "foie"},\r\n "case.2": {"1": "rate é"}}'])
+@pytest.mark.parametrize(
+    "text", ['{"1": "rate é", "by": "x"}', '{"other": {"1": "foie"},\r\n "case.2": {"1": "rate é"}}']
+)
 def test_names_are_read_flat_or_under_the_label_maps_name(tmp_path, text, encoding):
     (tmp_path / "names.json").write_text(text, encoding)
     assert read_names(tmp_path / "names.json", tmp_path / "case.2.nii.gz") == {1: "rate é"}
@@ -65,7 +67,8 @@ def test_names_are_read_flat_or_under_the_label_maps_name(tmp_path, text, encodi
     ("text", "cause"),
     [
         ('{"a": {"1": "liver"}, "b": {"1": "heart"}}', "case: missing; the file has names for 'a', 'b'"),
-        ('{"liver": 1}', "expected names by label.*liver"),
+        ('{"liver": 1}', "expected names by label"),
+        ('{"1": null}', "1: expected a valid string"),
         ('["liver"]', "expected names by label"),
         ('{"1": "liver", "1": "heart"}', "two values"),
     ],

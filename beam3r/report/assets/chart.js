@@ -1,7 +1,6 @@
 // Line charts. A curve is { first, step, values, colour, dashed, name }; `keyed` names the curves in a corner.
 
 function drawChart(svg, curves, { xTitle, yTitle, xRange, yTop, keyed = false, width = 440, height = 366 }) {
-  const [left, right, top, bottom] = [56, width - 14, keyed ? 26 : 10, height - 42];
   const add = (tag, attributes, ...children) => {
     const node = document.createElementNS(svg.namespaceURI, tag);
     for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -9,6 +8,8 @@ function drawChart(svg, curves, { xTitle, yTitle, xRange, yTop, keyed = false, w
     return svg.appendChild(node);
   };
   const highest = yTop ?? 1.04 * (Math.max(0, ...curves.map((curve) => Math.max(...curve.values))) || 1);
+  const left = 30 + 8 * Math.max(...ticks(0, highest).map((y) => String(y).length));
+  const [right, top, bottom] = [width - 14, keyed ? 26 : 10, height - 42];
   const toX = (x) => left + ((x - xRange[0]) / (xRange[1] - xRange[0])) * (right - left);
   const toY = (y) => bottom - (y / highest) * (bottom - top);
 

@@ -38,6 +38,7 @@ function setUpPlanes() {
     };
     if (volumes[needs]) byId("modes").append(element("button", { value: mode, onclick }, title));
   }
+  byId("modes").hidden = !volumes.reference;
   byId("window").append(...Object.keys(content.scan.windows).map((name) => new Option(name)));
   byId("range").append(...DIFFERENCE_RANGES_PERCENT.map((percent) => new Option(`±${percent} %`, percent)));
   byId("range").value = DIFFERENCE_RANGES_PERCENT.find((percent) => percent >= content.typical_difference_percent) ?? 100;
@@ -99,7 +100,9 @@ function drawPlane(plane, overlay) {
     const bands = values.map((gy) => (gy < levelsGy[0] ? 0 : levelsGy.findLastIndex((level) => gy >= level) + 1));
     outline(picture, bands, (band, beside) => band > beside && overlay.colour(levelsGy[band - 1]));
   }
-  if (volumes.labels && byId("contours").checked) outline(picture, read(volumes.labels), (code) => state.shown.get(code));
+  if (volumes.labels && byId("contours").checked) {
+    outline(picture, read(volumes.labels), (code, beside) => state.shown.get(code) ?? state.shown.get(beside));
+  }
   plane.context.putImageData(picture, 0, 0);
   annotate(plane.context, plane.sides, view.pixelMm);
 }
