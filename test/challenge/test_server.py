@@ -1,5 +1,6 @@
 import gc
 import shutil
+import socket
 import sys
 import threading
 import time
@@ -7,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import uvicorn
 from fastapi.testclient import TestClient
 
-from beam3r.challenge.server import bind, create_app
+from beam3r.challenge.server import bind, create_app, serve_jobs
 
 ONE_MAP = {0: [(10, 0, 0)]}
 
@@ -101,6 +103,21 @@ def test_200_jobs_leak_no_memory_files_or_threads(platform, make_input):
     assert after[0] - before[0] < 200 * 20  # pytest keeps each job's log record, which is a few objects
     assert after[1] <= before[1]
     assert after[2] <= before[2]
+
+
+def test_the_server_listens_only_once_it_is_warm(tmp_path, engines, monkeypatch):
+    listening = []
+
+    def note(*_):
+        listening.append(bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)))
+
+    monkeypatch.setattr(uvicorn.Server, "run", note)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    for engine in engines.values():
+        engine.warm_up = note
+    with bind("127.0.0.1", 0) as listener:
+        serve_jobs(listener, list(engines.values()), tmp_path, tmp_path)
+    assert listening == [False, False, True]
 
 
 def test_a_port_in_use_is_named():
