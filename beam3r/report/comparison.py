@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
-from beam3r.evaluation.gamma import GammaCriteria
+from beam3r.evaluation.gamma import GammaCriteria, gamma_passes
 from beam3r.evaluation.map_metrics import HIGH_DOSE, beam_mae
 from beam3r.evaluation.plan_metrics import Structures, score_plan
 from beam3r.geometry.grid import Image
-from beam3r.report.gamma import gamma_passes
 from beam3r.report.layers import Json, category_layer
 
 PASSED, TOO_LOW, TOO_HIGH = 1, 2, 3
