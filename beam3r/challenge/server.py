@@ -19,7 +19,7 @@ from beam3r.challenge.metadata import read_job
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Patch
 from beam3r.io.doses import write_patch
-from beam3r.io.files import describe
+from beam3r.io.files import describe, is_out_of_memory
 from beam3r.io.images import read_ct
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def create_app(
                 job, by_particle[job.particle], output_dir, generators=generators, summed=summed, progress=stop_if_asked
             )
         except Exception as error:
-            if not isinstance(error, InputError | OSError | MemoryError):
+            if not (isinstance(error, InputError | OSError) or is_out_of_memory(error)):
                 log.exception("The job failed unexpectedly")
             print(f"error: {describe(error)}", file=sys.stderr, flush=True)  # the platform shows this line
             cause = describe(error).encode(errors="backslashreplace").decode()  # a file name need not be UTF-8

@@ -100,13 +100,21 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch reports it as a RuntimeError, on the CPU and on a GPU."""
+    said = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("allocate memory", "out of memory")
+    )
+    return said or isinstance(error, MemoryError)
+
+
 def describe(error: BaseException) -> str:
     """An error as one line for a user."""
     if isinstance(error, InputError):
         text = str(error)
     elif isinstance(error, OSError):
         text = ": ".join(str(part) for part in (error.filename, error.strerror) if part) or str(error)
-    elif isinstance(error, MemoryError):
+    elif is_out_of_memory(error):
         text = f"out of memory: {error}".removesuffix(": ")
     else:
         text = f"{type(error).__name__}: {error}"

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 import uvicorn
 from fastapi.testclient import TestClient
 
@@ -65,6 +66,12 @@ def test_a_crash_in_the_engine_does_not_end_the_server(platform, make_input, eng
     assert response.json()["error"].startswith("ZeroDivisionError: ")
     assert not any(platform.output.iterdir())
     assert platform.invoke(make_input(ONE_MAP)).status_code == 201
+
+
+def test_pytorch_running_out_of_memory_is_named_without_a_traceback(platform, make_input, engines, caplog):
+    engines["proton"].before_map = lambda number: torch.empty(2**60, dtype=torch.uint8)
+    assert platform.invoke(make_input(ONE_MAP)).json()["error"].startswith("out of memory: ")
+    assert "Traceback" not in caplog.text
 
 
 def test_a_stop_abandons_the_running_job(platform, make_input, engines):

@@ -124,5 +124,5 @@ def test_200_jobs_through_one_server_keep_its_memory_flat(tmp_path, aim):
             server.terminate()
     medians_mib = np.median(np.reshape(resident_mib, (4, 50)), axis=1)
     print(f"resident MiB, as medians of fifty jobs: {medians_mib.round(1)}")
-    assert medians_mib[-1] - medians_mib[0] < 10  # under 70 KiB a job; an image and its sum take about as much
+    assert medians_mib[-1] - medians_mib[0] < 10  # the allocator's high-water mark moves in steps of a few MiB
     assert max(held) - min(held) <= 1  # the client's connection may lapse
