@@ -13,6 +13,7 @@ from beam3r.physics.tissue import fill_slices
 CELL_MM = 4.5  # averaging over cells tames noise, and makes the morphology cheap
 GAP_CELLS = 3  # dark bands and cortical bone narrower than this do not open the body
 SMALLEST_PART_MM3 = 5000.0  # a sliver of an arm is kept; specks and markers are not
+TRUNK_SHARE = 0.2  # of the largest part; a thin slab cuts the trunk into pieces, and arms are smaller
 FAINT, CLEAR = 0.05, 0.25  # of the bright level; the threshold lies between them, above the noise
 BRIGHT_PERCENTILE = 90
 
@@ -26,7 +27,7 @@ def enclose(solid_zyx: np.ndarray, voxel_mm3: float) -> np.ndarray:
     body = (sizes >= min(SMALLEST_PART_MM3 / voxel_mm3, sizes.max()))[parts]
     # Filling by slices deals with the top and bottom faces. Each side face gets a lid across the trunk.
     for face in np.s_[:, 0], np.s_[:, -1], np.s_[:, :, 0], np.s_[:, :, -1]:
-        trunk = parts[face] == sizes.argmax()
+        trunk = sizes[parts[face]] >= TRUNK_SHARE * sizes.max()
         body[face] |= np.logical_or.accumulate(trunk, 1) & np.logical_or.accumulate(trunk[:, ::-1], 1)[:, ::-1]
     return fill_slices(body)
 

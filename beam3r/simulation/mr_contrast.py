@@ -38,7 +38,7 @@ def tissue_signal(hu_zyx: Tensor, parts_zyx: Tensor, at: Sampling, rng: np.rando
     hu = torch.lerp(hu_zyx, smooth_hu, rng.uniform(0, 0.5))  # MR does not share the CT's noise
     # A CT's edges pass through the HU of fat beside air, and of marrow beside bone. Real MR has no such rims.
     rimless = rng.random() < 0.65
-    muscle = log_uniform(rng, 0.06, 0.4) if rng.random() < 0.45 else rng.uniform(0.22, 0.6)
+    muscle = log_uniform(rng, 0.06, 0.4) if rng.random() < 0.4 else rng.uniform(0.22, 0.6)
     soft = _soft_tissue(smooth_hu, parts_zyx, muscle, at, rng)
 
     middle_hu, half_hu = rng.uniform(-50, -10), rng.uniform(10, 70)

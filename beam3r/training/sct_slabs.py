@@ -19,17 +19,30 @@ LUNG_SPREAD = 0.2  # of the logarithm of its density, as from breathing in to br
 
 
 def draw_slab(
-    volumes: Volumes, config: GeneratorConfig, shape_yx: tuple[int, int], rng: np.random.Generator
+    volumes: Volumes,
+    config: GeneratorConfig,
+    shape_yx: tuple[int, int],
+    rng: np.random.Generator,
+    shift_mm: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """The MR's context slices in units of bright tissue, and HU. A narrow subject is drawn twice, side by side."""
+    """The MR's context slices in units of bright tissue, and HU. A narrow subject is drawn twice, side by side.
+
+    `shift_mm` is the standard deviation of a registration error that is added between the two.
+    """
     if volumes.hu_zyx[volumes.box].shape[2] > NARROW_PIXELS:
-        return _draw(volumes, config, shape_yx, rng)
-    signal, hu = zip(*(_draw(volumes, config, (shape_yx[0], shape_yx[1] // 2), rng) for _ in range(2)), strict=True)
+        return _draw(volumes, config, shape_yx, rng, shift_mm)
+    signal, hu = zip(
+        *(_draw(volumes, config, (shape_yx[0], shape_yx[1] // 2), rng, shift_mm) for _ in range(2)), strict=True
+    )
     return torch.cat(signal, -1), torch.cat(hu, -1)
 
 
 def _draw(
-    volumes: Volumes, config: GeneratorConfig, shape_yx: tuple[int, int], rng: np.random.Generator
+    volumes: Volumes,
+    config: GeneratorConfig,
+    shape_yx: tuple[int, int],
+    rng: np.random.Generator,
+    shift_mm: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     pixel_mm, middle = config.voxel_xyz_mm[0], config.context_slices.index(0)
     slices_mm = torch.tensor(config.context_slices) * config.voxel_xyz_mm[2] * rng.uniform(0.8, 1.2)
@@ -47,12 +60,10 @@ def _draw(
 
     target = Sampling.of(slices_mm, shape_yx, pixel_mm)
     points = _warp(source, target, rng)
-    sharp = _read(torch.cat([signal, hu[middle, None] - AIR_HU]), points, "bicubic").clamp_(min=0)
-    body = _read(body, points, "bilinear")
-    signal, above_air = (
-        acquire(sharp[:-1], body, target, rng, 1.0 if volumes.signal_zyx is None else REAL_HARM),
-        sharp[-1],
-    )
+    shift = torch.from_numpy(rng.normal(0, shift_mm, 2) / (pixel_mm / 2) / hu.shape[:0:-1]).float()
+    above_air = _read(hu[middle, None] - AIR_HU, points + shift, "bicubic")[0].clamp_(min=0)
+    signal, body = _read(signal, points, "bicubic").clamp_(min=0), _read(body, points, "bilinear")
+    signal = acquire(signal, body, target, rng, 1.0 if volumes.signal_zyx is None else REAL_HARM)
     if rng.random() < 0.2:  # the field of view ends, perhaps within the patient
         for axis, count in enumerate(shape_yx):
             low, high = (int(rng.uniform(-0.25, 0.25) * count) for _ in range(2))

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image, Vector, as_vector
@@ -15,7 +16,7 @@ from beam3r.geometry.regrid import Orientation
 from beam3r.io.files import naming
 from beam3r.io.images import FORMATS, read_ct, read_on_grid
 from beam3r.mr.body import bounds, enclose
-from beam3r.mr.generator import BODY_HU, signal_and_body
+from beam3r.mr.generator import BODY_HU, SKIN_HU, signal_and_body
 from beam3r.mr.intensity import magnitude, require_mr
 from beam3r.mr.working_grid import WorkingGrid
 from beam3r.physics.tissue import AIR_HU
@@ -36,7 +37,7 @@ class Subject:
 
 @dataclass(frozen=True, eq=False)
 class Volumes:
-    """A subject on a working grid. The CT is -1024 outside the body."""
+    """A subject on a working grid. The CT is -1024 beyond the skin."""
 
     grid: Grid
     hu_zyx: Tensor  # int16
@@ -112,9 +113,12 @@ def load_volumes(subject: Subject, voxel_xyz_mm: Vector) -> Volumes:
         with naming(subject.ct_path):
             solid = outline(hu.numpy())
     body = torch.from_numpy(enclose(solid, float(np.prod(spacing_mm))))
+    kept = body
     if signal is None:
+        # The skin keeps its partial volume, or deforming would thin it.
+        kept = body | (functional.max_pool2d(body.float(), 3, 1, 1).bool() & (hu <= SKIN_HU))
         parts = torch.zeros(body.shape, dtype=torch.uint8)
         box = bounds(body, 1)
         parts[box] = torch.from_numpy(find_parts(hu[box].numpy(), body[box].numpy(), spacing_mm))
-    whole_hu = hu.masked_fill_(~body, AIR_HU).round_().short()
+    whole_hu = hu.masked_fill_(~kept, AIR_HU).round_().short()
     return Volumes(working.grid, whole_hu, body, bounds(body, MARGIN_VOXELS), signal, parts)

@@ -28,16 +28,18 @@ from beam3r.training.soap import Soap
 from beam3r.training.task import has_bfloat16
 
 SUBJECTS_IN_MEMORY = 64
-SLABS, REAL_SLABS = 8, 2  # in a sample of the lean preset; all are real if there are only pairs
+SLABS, REAL_SLABS = 8, 3  # in a sample of the lean preset; all are real if there are only pairs
 PLANES_YX = (128, 128), (128, 160), (128, 192), (160, 192)
 BONE_WEIGHT, REGION_WEIGHT, REGION_PIXELS = 1.0, 0.5, 8
+LOSS_FLOOR = 0.02
+MISREGISTRATION_MM = 2.0
 PUBLISHED_DECAY = 1e-4
 
 
 def default_learning_rate(start: GeneratorBundle) -> float:
     if start.model.config.preset == "paper":
         return 1e-4
-    return 5e-4 if start.provenance else 3e-3
+    return 3e-4 if start.provenance else 3e-3
 
 
 class _SctTask(ABC):
@@ -108,19 +110,30 @@ class LeanSctTask(_SctTask):
         )
         pairs, lone = ([s for s in self._training if bool(s.mr_path) == paired] for paired in (True, False))
         self._pools = [pairs or lone] * REAL_SLABS + [lone or pairs] * (SLABS - REAL_SLABS)
+        # Beside simulated MR, whose geometry is exact, pairs teach only contrast, and their registration is doubted.
+        self._trusted = [not (pairs and lone)] * REAL_SLABS + [True] * (SLABS - REAL_SLABS)
 
     def loss(self, index: int, rng: np.random.Generator) -> Tensor:
-        """Batch norm needs several patients at once, so they are drawn here and not by `index`."""
+        """Each step mixes several patients, so they are drawn here and not by `index`."""
         shape_yx = PLANES_YX[rng.integers(len(PLANES_YX))]
         subjects = [pool[rng.integers(len(pool))] for pool in self._pools]
-        slabs = [draw_slab(self._volumes(subject), self._config, shape_yx, rng) for subject in subjects]
+        slabs = [
+            draw_slab(self._volumes(subject), self._config, shape_yx, rng, 0.0 if trusted else MISREGISTRATION_MM)
+            for subject, trusted in zip(subjects, self._trusted, strict=True)
+        ]
         signal, hu = (torch.stack(part).to(self._device) for part in zip(*slabs, strict=True))
+        if self._history:  # trained weights keep their norms' statistics; those of so few slices would be noise
+            self._generator.eval()
         with self._autocast():
             output = self._generator(signal)
         error = (self._generator.to_hu(output) - hu[:, None]) / self._config.hu_std
         # Plain errors would fit medians, which lose thin bone and shorten every path. Dose follows local means.
-        weight = 1 + BONE_WEIGHT * ramp(hu[:, None], 100, 300)
-        return (weight * error.abs()).mean() + REGION_WEIGHT * functional.avg_pool2d(error, REGION_PIXELS).abs().mean()
+        bone = (ramp(hu[:, None], 100, 300) * error.abs()).mean((1, 2, 3))
+        regions = functional.avg_pool2d(error, REGION_PIXELS).abs().mean((1, 2, 3))
+        each = error.abs().mean((1, 2, 3)) + error.new_tensor(self._trusted) * (
+            BONE_WEIGHT * bone + REGION_WEIGHT * regions
+        )
+        return (each + LOSS_FLOOR).sqrt().mean()  # the root keeps the worst images from drowning out the usual ones
 
 
 class PaperSctTask(_SctTask):

@@ -46,7 +46,7 @@ def error_hu(generator, patient):
 
 
 def test_fine_tuning_learns_a_sites_contrast_and_records_the_run(pairs, tmp_path):
-    train([pairs], tmp_path, 30, sct=True, region="thorax", validation_share=0, learning_rate=2e-3)
+    train([pairs], tmp_path, 20, sct=True, region="thorax", validation_share=0, learning_rate=2e-3)
     tuned, unseen = CtGenerator.load(tmp_path, region="thorax"), pairs / PATIENTS[2]
     assert error_hu(tuned, unseen) < 0.7 * error_hu(CtGenerator.load(), unseen)
     *history, record = load_generator(tmp_path / "sct-thorax.safetensors").provenance
