@@ -7,10 +7,13 @@ from typing import Annotated
 import typer
 
 from beam3r.cli.bench import bench
+from beam3r.cli.demo import demo
 from beam3r.cli.dose import dose
 from beam3r.cli.evaluate import evaluate
 from beam3r.cli.import_weights import import_weights
+from beam3r.cli.report import report
 from beam3r.cli.run import run
+from beam3r.cli.sct import sct
 from beam3r.cli.serve import serve
 from beam3r.cli.simulate import simulate
 from beam3r.cli.train import train
@@ -23,7 +26,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+app.command()(demo)
 app.command()(dose)
+app.command()(sct)
+app.command()(report)
 app.command()(run)
 app.command()(serve)
 app.command()(evaluate)
@@ -47,7 +53,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Photon and proton dose on a CT. Research software, not a medical device."""
+    """Photon and proton dose on a CT or an MR. Research software, not a medical device."""
 
 
 def main(arguments: list[str] | None = None) -> None:
