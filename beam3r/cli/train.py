@@ -111,11 +111,8 @@ def train(
     def find(folders: list[Path]) -> list[Any]:
         return find_subjects(folders, region_named(region)) if sct else find_labels(folders)
 
-    training: list[Any]
-    held_out: list[Any]
-    training, held_out = split_by_patient(find(labels), 0 if validation else validation_share, seed)
-    if validation:
-        held_out = find([validation])
+    split: Any = split_by_patient(find(labels), 0 if validation else validation_share, seed)
+    training, held_out = split[0], find([validation]) if validation else split[1]
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
     accelerator = Accelerator(log_with="tensorboard", project_dir=str(output))

@@ -31,7 +31,7 @@ class DoseTask:
             start.model.network_dtype = torch.bfloat16
         self.parameters = select_parameters(start.model, recipe.stage)
         self.optimiser, self.schedule = optimiser_and_schedule(config, self.parameters, recipe)
-        self._scorer, self._near_only_share = Scorer(start.model, device), NEAR_ONLY_SHARE * (recipe.stage != "far")
+        self._scorer = Scorer(start.model, device)
         self.sample_count, self.validation_count = len(training), len(self._validation)
         self.validates_each_epoch = config.preset == "paper"  # as its schedule needs
         names = "\n".join(f"{label.case.name}/{label.planned.name}" for label in (*training, *validation))
@@ -45,7 +45,7 @@ class DoseTask:
 
     def loss(self, index: int, rng: np.random.Generator) -> Tensor | None:
         mirrored = tuple(axis for axis in symmetric_axes(self._start.model.config) if rng.random() < 0.5)
-        return self._scorer.loss(self._training[index], mirrored, near_only=rng.random() < self._near_only_share)
+        return self._scorer.loss(self._training[index], mirrored, near_only=rng.random() < NEAR_ONLY_SHARE)
 
     def source(self, index: int) -> Path:
         return self._training[index].path
