@@ -26,6 +26,10 @@ from beam3r.geometry.grid import Grid, Image
 from beam3r.kernels.dispatch import TOLERANCE, Operation
 from beam3r.kernels.fan import fan_depth
 from beam3r.kernels.paths import path_dose
+from beam3r.kernels.rays import trace
+from beam3r.kernels.release import release
+from beam3r.kernels.scan import scanned
+from beam3r.kernels.slices import to_slices
 from beam3r.kernels.spline import sample
 from beam3r.kernels.sweep import sweep
 from beam3r.plan.beam_model import challenge_beam_models
@@ -34,7 +38,9 @@ from beam3r.plan.beams import Beamlet, ControlPoint
 JOBS = {"photon": (181, (150, 250, 250), (2.0, 2.0, 2.0)), "proton": (500, (110, 450, 450), (1.0, 1.0, 3.0))}
 CUTOFF_GY = {"photon": 1e-7, "proton": 1e-6}
 COMPARED_MAPS = 4
-DOSE_TOLERANCE = 2e-3  # relative norm; cuDNN convolves in TF32, and rounding can move a proton path by one node
+DOSE_TOLERANCE = (
+    2e-3  # relative norm; the network runs in half precision, and rounding can move a proton path by one node
+)
 TIMING_S = 0.3
 
 
@@ -49,6 +55,11 @@ def typical_calls():
     for axis in range(3):
         arguments = torch.rand(4, *lattice), torch.rand(lattice), torch.rand(3), torch.rand(4, 12), axis, 2
         yield f"sweep along {axis}", sweep, arguments
+    yield "release", release, (*torch.rand(3, *lattice), torch.rand(4, 3))
+    yield "slices", to_slices, (torch.rand(130, 180, 28), torch.rand(150, 28), torch.rand(120, 140, 80), (30, 5, 20))
+    stopping, tables = torch.randint(30, (130, 56, 20)) / 16, (torch.rand(56, 20), torch.rand(2, 999), torch.rand(141))
+    yield "rays", trace, (stopping, *tables, 2.0, 0.0, 4.0, 32.0)
+    yield "scan", scanned, (*scanned.example(16, 64, (768, 96, 1))[:-1], 16)
     shifts = ((0.4 * torch.randn(128, 130, 2)).cumsum(1).round() + torch.tensor([8, 3])).int()
     yield (
         "paths",
@@ -163,7 +174,7 @@ def time_job(engine, ct, beams):
             flush=True,
         )
 
-    job("engine, first job", lambda patch: None)  # cuDNN meets each lattice size for the first time
+    job("engine, first job", lambda patch: None)  # allocates the pinned memory
     if not (find_spec("isal") and find_spec("numba")):
         print("skip the stack writer: it needs isal and numba")
         return
@@ -198,7 +209,12 @@ def main():
     for particle, (count, *geometry) in JOBS.items():
         engine = DoseEngine.load(particle, device=options.device)
         ct, beams = thorax(*geometry), list(beams_of(particle, options.maps or count))
+        started = now(device)
         engine.warm_up()
+        print(f"time {particle}, warm-up: {now(device) - started:.1f} s")
+        if device.type == "cuda":
+            passed.append(bool(engine.canvas.graphs))
+            print(f"{'ok  ' if passed[-1] else 'FAIL'} {len(engine.canvas.graphs)} CUDA graphs")
         time_job(engine, ct, beams)
         passed.append(check_dose(engine, ct, beams))
     if device.type == "cuda":

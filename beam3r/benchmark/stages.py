@@ -12,10 +12,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from beam3r.benchmark.jobs import Workload
-from beam3r.engine import DoseEngine
+from beam3r.engine import DoseEngine, Patient
+from beam3r.geometry.grid import Patch
 from beam3r.io.doses import StackWriter
 from beam3r.io.images import read_ct
 from beam3r.io.runs import Runs
+from beam3r.physics.view import Term
 
 Result = TypeVar("Result")
 MATRIX_SIDE, COPY_FLOATS = 768, 2**24
@@ -57,6 +59,10 @@ def time_stages(engine: DoseEngine, workload: Workload, scratch: Path) -> list[S
         torch.set_num_threads(threads)
 
 
+def _patch(patient: Patient, terms: list[Term], cutoff_gy: float) -> Patch:
+    return patient.stored(patient.cut_dose(terms, cutoff_gy))()
+
+
 def _stages(engine: DoseEngine, workload: Workload, scratch: Path) -> list[Stage]:
     (flops_per_s, bytes_per_s), timed, model = _best_rates(engine.device), partial(_timed, engine.device), engine.model
     totals: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
@@ -79,7 +85,7 @@ def _stages(engine: DoseEngine, workload: Workload, scratch: Path) -> list[Stage
             with FlopCounterMode(display=False) as counter:
                 model.terms(view)
             add("network", "map", seconds, volume * (1 + channels), counter.get_total_flops())
-            patch, seconds = timed(partial(patient.patch, terms, cutoff_gy))
+            patch, seconds = timed(partial(_patch, patient, terms, cutoff_gy))
             add("resample", "map", seconds, volume + 2 * patch.values_zyx.nbytes)
             _, seconds = timed(lambda patch=patch: writer.append(Runs.of(patch, ct.grid)))  # type: ignore[misc]
             add("write", "map", seconds, patch.values_zyx.nbytes)

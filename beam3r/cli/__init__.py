@@ -58,12 +58,14 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     from beam3r.cli.console import log_to_stdout
-    from beam3r.io.files import describe
+    from beam3r.io.files import describe, is_out_of_memory
 
     log_to_stdout()
     # As an exception, SIGTERM unwinds like Ctrl-C does, and so removes unfinished files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(arguments, prog_name="beam3r")
-    except (InputError, OSError, MemoryError) as error:
+    except (InputError, OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+            raise
         sys.exit(f"error: {describe(error)}")

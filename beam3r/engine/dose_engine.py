@@ -1,23 +1,36 @@
 """The dose engine: a model on a device, and the threads that run it."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import cache, partial
 from pathlib import Path
 from threading import Barrier
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from beam3r.engine.patient import Patient
+from beam3r.engine.patient import Box, Patient
+from beam3r.engine.resampler import survey
 from beam3r.errors import InputError
-from beam3r.geometry.grid import Grid, Image, Patch
+from beam3r.geometry.grid import Grid, Image, Patch, box_at
+from beam3r.kernels.transfer import download
 from beam3r.nets.bundle import find_bundle, load_bundle
+from beam3r.nets.canvas import Canvas
 from beam3r.nets.model import DoseModel
+from beam3r.physics.view import Term
 from beam3r.plan.beam_model import PhotonBeamModel
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle
 
+Result = TypeVar("Result")
+Surveyed = tuple[list[Term], np.ndarray | None]
+
 MOST_WORKERS = 8  # each holds one map's working memory
+GPU_BATCH = {"photon": 8, "proton": 14}  # typical maps that fill a canvas
+AHEAD_VOXELS = 2**28  # bounds the finished maps that wait for the caller, even if each fills the image
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -31,13 +44,18 @@ def choose_device(name: str | None) -> torch.device:
 class DoseEngine:
     """Computes the dose of one particle's beams."""
 
-    def __init__(self, model: DoseModel, device: torch.device) -> None:
+    def __init__(self, model: DoseModel, device: torch.device, batch: int | None = None) -> None:
+        """`batch` maps go through a lean network at once: by default one on a CPU, and a canvas full on a GPU."""
         self.model, self.device = model.to(device).eval(), device
+        lean, on_cpu = model.config.lattice.nodes is None, device.type == "cpu"
+        if device.type == "cuda":
+            model.network_dtype = torch.float16  # every GPU has it, and it is eight times finer than bfloat16
+        self._batch = (batch or (1 if on_cpu else GPU_BATCH[self.particle])) if lean else 1
+        self.canvas = Canvas(model, device) if self._batch > 1 else None
         # Whole maps side by side beat threads within each operation, which are too small to share. The published
         # cuboid is the opposite case, and needs gigabytes a map.
         self._threads = torch.get_num_threads()
-        side_by_side = device.type == "cpu" and model.config.lattice.nodes is None
-        self._workers = min(self._threads, MOST_WORKERS) if side_by_side else 1
+        self._workers = min(self._threads, MOST_WORKERS) if on_cpu and lean and self._batch == 1 else 1
         self._pool = ThreadPoolExecutor(self._workers, "beam3r-dose")
         together = Barrier(self._workers)
         list(self._pool.map(self._start_worker, [together] * self._workers))
@@ -64,19 +82,10 @@ class DoseEngine:
         self, patient: Patient, beams: Sequence[Beam], cutoffs_gy: Sequence[float] | None = None
     ) -> Iterator[Patch]:
         """Each beam's dose, in order. A voxel keeps its value only if that is above the beam's cutoff."""
-        for beam in beams:
-            self.check(beam)
-        running: deque[Future[Patch]] = deque()
-        try:
-            for beam, cutoff_gy in zip(beams, [0.0] * len(beams) if cutoffs_gy is None else cutoffs_gy, strict=True):
-                running.append(self._pool.submit(self._map, patient, beam, cutoff_gy))
-                if len(running) > self._workers + 1:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
-        finally:
-            for future in running:
-                future.cancel()
+        cutoffs_gy = [0.0] * len(beams) if cutoffs_gy is None else cutoffs_gy
+        with closing(self._computed(patient, beams, cutoffs_gy, patient.stored)) as arriving:
+            for patch in arriving:
+                yield patch()
 
     def summed(
         self,
@@ -85,13 +94,15 @@ class DoseEngine:
         weights: Sequence[float],
         progress: Callable[[], object] | None = None,
     ) -> Image:
-        """The weighted sum of the beams' doses."""
-        total = np.zeros(patient.grid.shape_zyx, np.float32)
-        for patch, weight in zip(self.maps(patient, beams), weights, strict=True):
-            torch.from_numpy(total[patch.box]).add_(torch.from_numpy(patch.values_zyx), alpha=weight)
-            if progress:
-                progress()
-        return Image(patient.grid, total)
+        """The weighted sum of the beams' doses. The maps never leave the device."""
+        total = patient.zeros()
+        with closing(self._computed(patient, beams, [0.0] * len(beams), lambda box: box)) as boxes:
+            for box, weight in zip(boxes, weights, strict=True):
+                if box is not None:
+                    total[box_at(box[0], box[1].shape)].add_(box[1], alpha=weight)
+                if progress:
+                    progress()
+        return Image(patient.grid, patient.stored(((0, 0, 0), total))().values_zyx)
 
     def warm_up(self) -> None:
         """Compile and check every kernel now, so that no job waits for that."""
@@ -105,16 +116,53 @@ class DoseEngine:
         grid = Grid((20, 32, 32), (2.0, 2.0, 2.0))
         patient = self.prepare(Image(grid, np.zeros(grid.shape_zyx, np.int16)))
         list(self.maps(patient, [beam] * self._workers, [1e-7] * self._workers))
+        if self.canvas and self.device.type == "cuda":
+            self._pool.submit(torch.inference_mode()(self.canvas.capture)).result()
 
     def _start_worker(self, together: Barrier) -> None:
         torch.get_num_threads()  # makes this thread's own setting exist, so that the next call is not undone
         torch.set_num_threads(max(self._threads // self._workers, 1))
         torch.set_flush_denormal(True)
+        if self.device.type == "cuda" and self.device.index is not None:
+            torch.cuda.set_device(self.device)
         together.wait()
 
-    def _map(self, patient: Patient, beam: Beam, cutoff_gy: float) -> Patch:
-        with torch.inference_mode():
-            terms = self.model(patient.anatomy, beam)
-            if not all(term.coefficients.sum().isfinite() for term in terms):
-                raise InputError(f"the weights gave a dose that is not finite for {beam}")
-            return patient.patch(terms, cutoff_gy)
+    def _computed(
+        self, patient: Patient, beams: Sequence[Beam], cutoffs_gy: Sequence[float], then: Callable[[Box | None], Result]
+    ) -> Generator[Result, None, None]:
+        """The workers keep a few maps ahead of the caller. The first map of a batch to be computed does the batch."""
+        for beam in beams:
+            self.check(beam)
+
+        @torch.inference_mode()
+        def compute(batch: Callable[[], list[Surveyed]], place: int, cutoff_gy: float) -> Result:
+            terms, surveyed = batch()[place]
+            return then(patient.cut_dose(terms, cutoff_gy, surveyed))
+
+        ahead = max(self._workers + 1, min(self._batch, AHEAD_VOXELS // math.prod(patient.grid.shape_zyx)))
+        running: deque[Future[Result]] = deque()
+        try:
+            for index, (_, cutoff_gy) in enumerate(zip(beams, cutoffs_gy, strict=True)):
+                if (place := index % self._batch) == 0:
+                    batch = cache(partial(self._terms, patient, beams[index : index + self._batch]))
+                running.append(self._pool.submit(compute, batch, place, cutoff_gy))
+                if len(running) > ahead:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        finally:
+            for future in running:
+                future.cancel()
+
+    def _terms(self, patient: Patient, beams: Sequence[Beam]) -> list[Surveyed]:
+        views = {i: view for i, view in enumerate(self.model.physics.views(patient.anatomy, beams)) if view}
+        if self.canvas and self.model.needs_network:
+            terms = list(map(self.model.terms_from, views.values(), self.canvas.outputs(list(views.values()))))
+        else:
+            terms = [self.model.terms(view) for view in views.values()]
+        found: list[Surveyed] = [([], None)] * len(beams)
+        for i, own, surveyed in zip(views, terms, download([survey(own) for own in terms]), strict=True):
+            if not np.isfinite(surveyed).all():
+                raise InputError(f"the weights gave a dose that is not finite for {beams[i]}")
+            found[i] = own, surveyed
+        return found

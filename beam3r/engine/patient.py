@@ -1,5 +1,7 @@
 """An image made ready for one dose model, and the way from that model's dose back to the image's grid."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,9 +10,12 @@ from beam3r.engine.resampler import resample
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image, Index, Patch, as_index, box_at
 from beam3r.geometry.regrid import Orientation, regridding
+from beam3r.kernels.transfer import fetch
 from beam3r.nets.model import DoseModel
 from beam3r.physics.tissue import AIR_HU, MAX_HU, body_mask
 from beam3r.physics.view import Term
+
+Box = tuple[Index, Tensor]  # its first voxel, and its values
 
 LARGEST_IN_PLANE_MM, LARGEST_LENGTH_MM = 1000.0, 2200.0
 SMALLEST_IN_PLANE_MM = 8.0
@@ -48,25 +53,33 @@ class Patient:
         on_model = self._regridding.to_model(torch.from_numpy(quantity).to(device))
         self.anatomy = model.physics.anatomy(on_model, self._regridding.grid)
 
-    def dose(self, terms: list[Term], cutoff_gy: float = 0.0) -> tuple[Index, Tensor] | None:
+    def dose(self, terms: list[Term], cutoff_gy: float = 0.0, surveyed: np.ndarray | None = None) -> Box | None:
         """Dose to medium in a box of the image, turned to the nearest LPS axes. Gradients reach the terms."""
-        found = resample(terms, self._regridding.grid, FLOOR_SHARE * cutoff_gy) if terms else None
+        found = resample(terms, self._regridding.grid, FLOOR_SHARE * cutoff_gy, surveyed) if terms else None
         if found is None:
             return None
         start, values = self._regridding.to_image(*found)
         return as_index(np.add(start, self._start)), values.mul_(self._medium[box_at(start, values.shape)])
 
-    def patch(self, terms: list[Term], cutoff_gy: float = 0.0) -> Patch:
-        """The map as it is stored: on the image's own grid, and zero unless above the cutoff as a float64."""
-        found = self.dose(terms, cutoff_gy)
-        if found is None:
-            return Patch.empty()
-        threshold = np.float32(cutoff_gy)
-        if float(threshold) > cutoff_gy:
-            threshold = np.nextafter(threshold, np.float32(0))
-        start, values = found
-        torch.threshold_(values, float(threshold), 0.0)
-        return Patch(*self._orientation.to_stored(start, values.cpu().numpy()))
+    def cut_dose(self, terms: list[Term], cutoff_gy: float = 0.0, surveyed: np.ndarray | None = None) -> Box | None:
+        """The same, and zero unless above the cutoff as a float64."""
+        if found := self.dose(terms, cutoff_gy, surveyed):
+            threshold = np.float32(cutoff_gy)
+            if float(threshold) > cutoff_gy:
+                threshold = np.nextafter(threshold, np.float32(0))
+            torch.threshold_(found[1], float(threshold), 0.0)
+        return found
+
+    def stored(self, box: Box | None) -> Callable[[], Patch]:
+        """Start a box on its way to the host. Calling the result gives it on the image's own grid."""
+        if box is None:
+            return Patch.empty
+        start, values = box[0], fetch(box[1])
+        return lambda: Patch(*self._orientation.to_stored(start, values()))
+
+    def zeros(self) -> Tensor:
+        """The whole image, turned as `dose` is."""
+        return self._medium.new_zeros(self._orientation.grid.shape_zyx)
 
     def upright(self, values_zyx: np.ndarray) -> np.ndarray:
         """Values on the image's grid, turned as `dose` is."""

@@ -8,6 +8,7 @@ from beam3r.geometry.grid import Grid, Index, as_index
 from beam3r.geometry.lattice import Axis, Lattice
 from beam3r.kernels.slices import to_slices
 from beam3r.kernels.spline import basis, sample
+from beam3r.kernels.transfer import HOST, download, upload
 from beam3r.physics.view import Term
 
 SPLINE_REACH = 2  # nodes
@@ -21,16 +22,22 @@ def _box(lattice: Lattice, grid: Grid, low: np.ndarray, high: np.ndarray) -> np.
     return np.array([np.ceil([z[0], *yx.min(0)]), np.floor([z[1], *yx.max(0)])])
 
 
-def _far_box(term: Term, grid: Grid, floor_gy: float) -> np.ndarray | None:
+def survey(terms: list[Term]) -> Tensor:
+    """What the host must know of a map: the near term's sum, then the far term's peak at each node of each axis."""
+    near, *far = (term.coefficients.detach() for term in terms)
+    lines = [line for values in far for line in (values.amax((1, 2)), values.amax((0, 2)), values.amax((0, 1)))]
+    return torch.cat([near.sum()[None], *lines])
+
+
+def _far_box(term: Term, grid: Grid, floor_gy: float, surveyed: np.ndarray) -> np.ndarray | None:
     """A B-spline never exceeds the coefficients within its reach, so they tell where it can exceed the floor."""
     last = np.subtract(term.lattice.shape, 1)
     if floor_gy <= 0:
         return _box(term.lattice, grid, 0 * last, last)
-    peaks = term.coefficients.amax(2)
-    above = [(line > floor_gy).nonzero() for line in (peaks.amax(1), peaks.amax(0), term.coefficients.amax((0, 1)))]
+    above = [np.flatnonzero(line > floor_gy) for line in np.split(surveyed[1:], np.cumsum(term.lattice.shape[:2]))]
     if len(above[0]) == 0:
         return None
-    low, high = np.array([[int(nodes[0]), int(nodes[-1])] for nodes in above]).T
+    low, high = np.array([nodes[[0, -1]] for nodes in above]).T
     return _box(term.lattice, grid, np.maximum(low - SPLINE_REACH, 0), np.minimum(high + SPLINE_REACH, last))
 
 
@@ -47,18 +54,25 @@ def _far_parts(term: Term, grid: Grid, box: np.ndarray) -> tuple[Tensor, Tensor]
     wanted = Axis((box[0, 0] - slices.start) / slices.step, 1 / slices.step, int(box[1, 0] - box[0, 0]) + 1)
     nodes = Axis.covering(wanted.start - 1, wanted.end + 1, 1)
     columns = _in_plane(term, grid, box, round(nodes.start), nodes.count)
-    weights = basis(wanted.nodes(device)[:, None] - nodes.nodes(device))
-    return columns, weights
+    return columns, upload(basis(wanted.nodes(HOST)[:, None] - nodes.nodes(HOST)), device)
 
 
-def resample(terms: list[Term], grid: Grid, floor_gy: float = 0.0) -> tuple[Index, Tensor] | None:
+def resample(
+    terms: list[Term], grid: Grid, floor_gy: float = 0.0, surveyed: np.ndarray | None = None
+) -> tuple[Index, Tensor] | None:
     """The sum of a near term and an optional far one as a box (z, y, x) of `grid`, and that box's first voxel.
 
-    Voxels outside the box have at most `floor_gy`. Gradients reach the coefficients.
+    Voxels outside the box have at most `floor_gy`. Gradients reach the coefficients. Without the terms'
+    `survey`, a GPU is waited for.
     """
     near, *far = terms
+    if surveyed is None:
+        (surveyed,) = download([survey(terms)])
     last_node, last_voxel = np.subtract(near.lattice.shape, 1), np.subtract(grid.shape_zyx, 1)
-    boxes = [_box(near.lattice, grid, 0 * last_node, last_node), *(_far_box(term, grid, floor_gy) for term in far)]
+    boxes = [
+        _box(near.lattice, grid, 0 * last_node, last_node),
+        *(_far_box(term, grid, floor_gy, surveyed) for term in far),
+    ]
     clipped = [None if b is None else np.array([b[0].clip(min=0), np.minimum(b[1], last_voxel)], int) for b in boxes]
     inside = [box if box is not None and (box[0] <= box[1]).all() else None for box in clipped]
     if not (found := [box for box in inside if box is not None]):

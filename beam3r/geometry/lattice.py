@@ -52,11 +52,15 @@ class Axis:
         return self.start + self.step * (self.count - 1)
 
     def nodes(self, device: torch.device) -> Tensor:
-        return self.start + self.step * torch.arange(self.count, dtype=torch.float32, device=device)
+        return torch.linspace(self.start, self.end, self.count, device=device)
 
     def halved(self) -> "Axis":
         """Two nodes in each cell."""
         return Axis(self.start - self.step / 4, self.step / 2, 2 * self.count)
+
+    def subdivided(self) -> "Axis":
+        """These nodes, and one after each."""
+        return Axis(self.start, self.step / 2, 2 * self.count)
 
     def pooled(self, cells: int) -> "Axis":
         """One node in each whole group of cells."""
@@ -92,4 +96,6 @@ class Lattice:
 
     def z_mm(self, grid: Grid, device: torch.device) -> Tensor:
         """Each plane's z above the anchor."""
-        return (self.slices.nodes(device) - self.anchor_slice(grid)) * grid.spacing_xyz_mm[2]
+        slices, slice_mm = self.slices, grid.spacing_xyz_mm[2]
+        start_mm = (slices.start - self.anchor_slice(grid)) * slice_mm
+        return Axis(start_mm, slices.step * slice_mm, slices.count).nodes(device)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import IDENTITY, Grid, Index, Vector, as_index, as_vector
+from beam3r.kernels.transfer import upload
 
 SAME_MM = 0.02  # grids whose far ends differ by less than this are one grid
 MAX_AXIS_VOXELS = 2**14  # an axis is regridded by a dense matrix
@@ -75,7 +76,7 @@ def _corners(start_xyz: np.ndarray, count_xyz: np.ndarray) -> np.ndarray:
 
 
 def _along(matrix: Tensor, values: Tensor, axis: int) -> Tensor:
-    matrix = matrix.to(values.device)
+    matrix = upload(matrix, values.device)
     if axis == 0:
         return (matrix @ values.flatten(1)).unflatten(1, values.shape[1:])
     return matrix @ values if axis == 1 else values @ matrix.T
@@ -142,8 +143,8 @@ class _Oblique:
 
 def _interpolate(values_zyx: Tensor, source: Grid, target: Grid) -> Tensor:
     probes = source.to_index(target.to_mm(np.r_[np.eye(3), np.zeros((1, 3))]))
-    unit = torch.tensor((2 * probes + 1) / source.shape_zyx[::-1] - 1).to(values_zyx)
-    z, y, x = (torch.arange(count).to(values_zyx)[:, None] for count in target.shape_zyx)
+    unit = upload((2 * probes + 1) / source.shape_zyx[::-1] - 1, values_zyx.device)
+    z, y, x = (torch.arange(count, device=unit.device)[:, None] for count in target.shape_zyx)
     first_plane = unit[3] + x * (unit[0] - unit[3]) + y[:, None] * (unit[1] - unit[3])
     volume, points = values_zyx[None, None], (first_plane + step for step in z * (unit[2] - unit[3]))
     return torch.cat([functional.grid_sample(volume, p[None, None], align_corners=False)[0, 0] for p in points])

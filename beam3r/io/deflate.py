@@ -13,6 +13,7 @@ import numpy as np
 from numba import njit, types
 
 from beam3r.io.runs import MAX_RUN, TABLE, WORDS, Runs
+from beam3r.kernels.jit import compiled
 
 ADLER_MODULUS = 65521
 BUFFER_BYTES = 1 << 18  # small enough to stay in cache between encoding and writing
@@ -87,10 +88,8 @@ def _byte_sums(words: np.ndarray, start: int, length: int) -> tuple[int, int]:
 _BYTES = WORDS.copy(dtype=types.uint8)
 
 
-@njit(
+@compiled(
     (WORDS, _BYTES, TABLE, types.int64, _BYTES, types.int64[::1], types.int64[::1], types.uint8[::1]),
-    nogil=True,
-    cache=True,
 )
 def _encode(
     words: np.ndarray,

@@ -4,9 +4,10 @@ its box, and its box a fraction of the grid, so everything that follows the one 
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit, types
+from numba import types
 
 from beam3r.geometry.grid import Grid, Patch
+from beam3r.kernels.jit import compiled
 
 MAX_RUN = 1024  # voxels; keeps a run's checksum terms within 32 bits
 
@@ -38,7 +39,7 @@ class Runs:
         _add(self.values, self.table, total_zyx.reshape(-1), weight)
 
 
-@njit(types.int64[:, ::1](WORDS, _INDEX, _INDEX, _INDEX), nogil=True, cache=True)
+@compiled(types.int64[:, ::1](WORDS, _INDEX, _INDEX, _INDEX))
 def _find(words: np.ndarray, box: tuple[int, ...], start: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
     depth, height, width = box
     table = np.empty((depth * height * ((width + MAX_RUN - 1) // MAX_RUN), 3), np.int64)
@@ -60,7 +61,7 @@ def _find(words: np.ndarray, box: tuple[int, ...], start: tuple[int, ...], shape
     return table[:count]
 
 
-@njit((WORDS.copy(dtype=types.float32), TABLE, types.float32[::1], types.float32), nogil=True, cache=True)
+@compiled((WORDS.copy(dtype=types.float32), TABLE, types.float32[::1], types.float32))
 def _add(values: np.ndarray, table: np.ndarray, total: np.ndarray, weight: float) -> None:
     for run in range(len(table)):
         source, target, length = np.uint64(table[run, 0]), np.uint64(table[run, 1]), np.uint64(table[run, 2])

@@ -24,4 +24,4 @@ def _example() -> tuple[Tensor, ...]:
     return crossed, aperture, density, torch.rand(GROUPS + 1, 3, generator=generator) * torch.tensor([-2, 2, 0.2])
 
 
-release = Operation(release_energy, _example, {"cpu": "release_numba"})
+release = Operation(release_energy, _example, {"cpu": "release_numba", "cuda": "release_triton"})

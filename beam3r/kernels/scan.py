@@ -1,4 +1,4 @@
-"""The Mamba-3 SISO scan: chunked matrix products in PyTorch, or mamba-ssm's kernels on a GPU.
+"""The Mamba-3 SISO scan: chunked matrix products in PyTorch; on a GPU, our kernel or mamba-ssm's.
 
 For each head, with x the value and k, q the key and query after their bias and rotation:
 
@@ -11,11 +11,13 @@ import math
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
+
+from beam3r.kernels.dispatch import Operation
 
 LOG2_E = math.log2(math.e)
 
@@ -41,8 +43,13 @@ def scan(inputs: ScanInputs, chunk_size: int) -> Tensor:
     """The gated output, shaped like `value`. The chunk size changes only speed and rounding."""
     if inputs.value.is_cuda and _fits_mamba_ssm(inputs, chunk_size) and _mamba_ssm_kernel() is not None:
         return scan_mamba_ssm(inputs, chunk_size)
-    with torch.autocast(inputs.value.device.type, enabled=False):
-        return scan_chunked(inputs, chunk_size)
+    return scanned(*inputs, chunk_size)
+
+
+def scan_tensors(*arguments: Any) -> Tensor:
+    """The fields of ScanInputs, and then the chunk size."""
+    with torch.autocast(arguments[0].device.type, enabled=False):
+        return scan_chunked(ScanInputs(*arguments[:-1]), arguments[-1])
 
 
 def scan_chunked(inputs: ScanInputs, chunk_size: int) -> Tensor:
@@ -161,3 +168,14 @@ def _carry(log2_decay: Tensor) -> Tensor:
     # Each span is summed on its own: differences of one long running sum would cancel.
     previous = pad(log2_decay[:, :-1], (1, 0))
     return previous[:, :, None].expand(-1, -1, chunks).tril(-2).cumsum(1).exp2().tril(-1)
+
+
+def _example(state: int = 16, headdim: int = 19, sizes: tuple[int, int, int] = (2, 11, 2)) -> tuple[Tensor | int, ...]:
+    generator, (sequences, length, heads) = torch.Generator().manual_seed(0), sizes
+    wide, narrow = (sequences, length, heads, headdim), (heads, sequences, length)
+    shapes = wide, wide, (2, state, sequences, length), (2, heads, state), narrow, narrow, narrow
+    drawn = ScanInputs(*(torch.randn(s, generator=generator) for s in (*shapes, (state // 4, *narrow[1:]), (heads,))))
+    return *drawn._replace(step=drawn.step.abs(), log_decay=-0.2 * drawn.log_decay.abs()), 4
+
+
+scanned = Operation(scan_tensors, _example, {"cuda": "scan_triton"})

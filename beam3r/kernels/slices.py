@@ -22,4 +22,4 @@ def _example() -> tuple[Tensor, Tensor, Tensor, tuple[int, int, int]]:
     return far.requires_grad_(), weights * (weights > 0.3), near.requires_grad_(), (3, 1, 6)
 
 
-to_slices = Operation(columns_to_slices, _example, {"cpu": "slices_numba"})
+to_slices = Operation(columns_to_slices, _example, {"cpu": "slices_numba", "cuda": "slices_triton"})

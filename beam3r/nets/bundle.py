@@ -11,12 +11,13 @@ from beam3r.io.files import naming
 from beam3r.nets import bundle_file
 from beam3r.nets.bundle_file import PLATFORM_WEIGHTS
 from beam3r.nets.config import LatticeConfig, Layer, ModelConfig, NetworkConfig
+from beam3r.nets.migrations import from_version_1
 from beam3r.nets.model import DoseModel
 from beam3r.paths import SHIPPED_WEIGHTS
 from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel, with_tuples
 from beam3r.plan.beams import Particle
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ def load_bundle(path: Path, particle: Particle) -> Bundle:
 
 def _model(version: int, stored: dict[str, Any], tensors: dict[str, Tensor]) -> DoseModel:
     model = DoseModel(_config(stored))
-    model.load_state_dict(tensors)
+    model.load_state_dict(from_version_1(model.config, tensors) if version == 1 else tensors)
     return model
 
 

@@ -1,10 +1,14 @@
 """A dose model: physics and network together, from one beam to the spline terms of its dose."""
 
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from beam3r.errors import InputError
 from beam3r.kernels.packing import corrected, mirror, pack, unpack
+from beam3r.kernels.refine import refined
 from beam3r.nets.config import ModelConfig
 from beam3r.nets.network import DoseNetwork
 from beam3r.physics.photon import PhotonPhysics
@@ -53,15 +57,33 @@ class DoseModel(nn.Module):
         """Training shows the network its lattice mirrored along `mirrored_axes`, where the physics is symmetric."""
         if view is None:
             return []
-        if view.analytic is None:
-            dose_gy = unpack(self._outputs(view, mirrored_axes))[0] * self.config.dose_scale_gy
-        elif self.corrects:
-            dose_gy = corrected(self._outputs(view, mirrored_axes), CORRECTION_UNIT, view.analytic, *view.corrections)
-        else:
-            dose_gy = view.analytic
-        return [Term(view.lattice, dose_gy), *([view.far] if view.far else [])]
+        return self.terms_from(view, self.outputs(view, mirrored_axes) if self.needs_network else None)
 
-    def _outputs(self, view: BeamView, mirrored_axes: tuple[int, ...]) -> Tensor:
+    @property
+    def needs_network(self) -> bool:
+        return self.corrects or self.config.lattice.nodes is not None
+
+    def precision(self, device: torch.device) -> AbstractContextManager[object]:
+        if self.network_dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(device.type, self.network_dtype, cache_enabled=False)  # a CUDA graph allows no cache
+
+    def outputs(self, view: BeamView, mirrored_axes: tuple[int, ...] = ()) -> Tensor:
         packed = mirror(pack(*view.inputs), mirrored_axes)
-        with torch.autocast(packed.device.type, self.network_dtype, enabled=self.network_dtype != torch.float32):
+        with self.precision(packed.device):
             return mirror(self.network(packed, view.energy_mev).float(), mirrored_axes)
+
+    def terms_from(self, view: BeamView, outputs: Tensor | None) -> list[Term]:
+        """The dose that the network's packed outputs stand for; without them, the analytic dose."""
+        lattice, dose_gy = view.lattice, view.analytic
+        if dose_gy is None:
+            assert outputs is not None
+            dose_gy = unpack(outputs)[0] * self.config.dose_scale_gy
+        elif outputs is not None:
+            dose_gy = corrected(outputs, CORRECTION_UNIT, dose_gy, *view.corrections)
+        if view.detail:
+            lattice, dose_gy = (
+                replace(lattice, height_mm=lattice.height_mm.subdivided()),
+                refined(dose_gy, *view.detail),
+            )
+        return [Term(lattice, dose_gy), *([view.far] if view.far else [])]

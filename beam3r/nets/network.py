@@ -13,6 +13,7 @@ from torch.nn import functional
 from beam3r.errors import InputError
 from beam3r.kernels.packing import PHASES
 from beam3r.nets.config import Layer, NetworkConfig
+from beam3r.nets.layout import Layout
 from beam3r.nets.mamba3 import Mamba3
 from beam3r.physics.bragg import scaled_energy
 from beam3r.plan.beam_model import ENERGY_TOLERANCE_MEV
@@ -77,14 +78,15 @@ class DepthPass(nn.Module):
             self.inward = nn.Sequential(*(Block(width, config) for _ in range(config.blocks)))
             self.gate = nn.Parameter(torch.zeros(1))
 
-    def forward(self, x: Tensor, prefix: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, prefix: Tensor | None, layout: Layout | None = None) -> Tensor:
         planes, _, rows, columns = x.shape
         tokens = x.permute(2, 3, 0, 1).flatten(0, 1).contiguous()
         if prefix is not None:
             tokens = torch.cat([prefix.to(tokens.dtype).expand(len(tokens), -1, -1), tokens], dim=1)
         mixed = self.outward(tokens)
         if self.inward is not None:
-            mixed = mixed + self.gate * (self.inward(tokens.flip(1)).flip(1) - tokens)
+            backwards = layout.reversed if layout else lambda sequences: sequences.flip(1)
+            mixed = mixed + self.gate * (backwards(self.inward(backwards(tokens))) - tokens)
         mixed = mixed[:, -planes:].unflatten(0, (rows, columns)).permute(2, 3, 0, 1)
         return mixed.contiguous(memory_format=torch.channels_last)
 
@@ -105,7 +107,7 @@ class Prefix(nn.Module):
 
     def key(self, energy_mev: float) -> int | list[float]:
         if not isinstance(self.energy, nn.Embedding):
-            return [scaled_energy(energy_mev)]
+            return [float(scaled_energy(energy_mev))]
         row = int(abs(self.energies_mev - energy_mev).argmin())
         if abs(self.energies_mev[row] - energy_mev) > ENERGY_TOLERANCE_MEV:
             nearest = self.energies_mev[row]
@@ -113,8 +115,12 @@ class Prefix(nn.Module):
         return row
 
     def forward(self, energy_mev: float) -> Tensor:
-        token = self.energy(torch.tensor([self.key(energy_mev)], device=self.constants.device))
-        return torch.cat([token, self.constants.to(token.dtype)])
+        return self.tokens(torch.tensor([self.key(energy_mev)], device=self.constants.device))[0]
+
+    def tokens(self, keys: Tensor) -> Tensor:
+        """The prefix of one sequence for each key."""
+        first = self.energy(keys)[:, None]
+        return torch.cat([first, self.constants.to(first.dtype).expand(len(first), -1, -1)], dim=1)
 
 
 def _starting_at_zero(*layers: nn.Module) -> nn.Sequential:
@@ -150,19 +156,23 @@ class DoseNetwork(nn.Module):
             )
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, packed: Tensor, energy_mev: float = 0.0) -> Tensor:
-        x, levels = packed, []
+    def forward(self, packed: Tensor, energy_mev: float = 0.0, layout: Layout | None = None) -> Tensor:
+        """With a `layout`, `packed` holds several maps of the lean preset, and the layout has their energies."""
+        x, levels, cleared = packed, [], layout.cleared if layout else lambda values: values
         for layer, convolution in zip(self.config.encoder, self.encoder, strict=True):
             if layer.kind == "down":
                 levels.append(x)
-            x = convolution(x)
-        prefix = None if self.prefix is None else self.prefix(energy_mev)
+            x = cleared(convolution(x))
+        prefix = None
+        if self.prefix is not None:
+            prefix = self.prefix.tokens(layout.energies[:, None]) if layout else self.prefix(energy_mev)
         for mix, depth_pass in zip(self.mixes, self.passes, strict=False):
-            x = depth_pass(mix(x), prefix)
-        x = latent = self.mixes[-1](x + _across_planes(self.depth_conv, x))
+            x = cleared(depth_pass(mix(x), prefix, layout))
+        x = cleared(x + _across_planes(self.depth_conv, layout.extended(x) if layout else x))
+        x = latent = cleared(self.mixes[-1](x))
         for layer, convolution in zip(self.config.decoder, self.decoder, strict=True):
             level = levels.pop() if layer.kind == "up" else x
-            x = convolution(x, level.shape[2:])
+            x = cleared(convolution(x, level.shape[2:]))
             if self.config.skips and layer.kind == "up" and level is not packed:
                 x = x + level
 

@@ -5,10 +5,13 @@ from functools import cache
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.integrate import cumulative_trapezoid
 from torch import Tensor, nn
 from torch.nn import functional
 
+from beam3r.kernels.transfer import upload
+from beam3r.physics.memory import remembered
 from beam3r.physics.tissue import PROTON_MEV, WATER_EXCITATION_EV, stopping_number
 from beam3r.physics.view import perceptron
 
@@ -57,8 +60,8 @@ class BraggCurve:
     range_mm: float
     width_mm: float  # the standard deviation of the range
     dose_mev_per_mm: Tensor  # from the protons that are still in the core of the beam
-    residual_mm: Tensor  # mean range left, counting stopped protons as zero
-    scattering_rad2_per_mm: Tensor
+    peak_mev_per_mm: Tensor
+    by_wet: Tensor  # mean range left in mm, counting stopped protons as zero; and scattering power in rad2 per mm
     inverse_stopping_number: Tensor
 
 
@@ -70,9 +73,10 @@ class BraggModel(nn.Module):
         self.spread = perceptron(2, 16, 2)  # of the energy: its mean and width
         self.shape = perceptron(5, 32, 1)
 
+    @remembered
     def forward(self, energy_mev: float, sigma_mev: float) -> BraggCurve:
-        def tensor(values: object) -> Tensor:
-            return torch.tensor(values, dtype=torch.float32, device=next(self.parameters()).device)
+        def tensor(values: ArrayLike) -> Tensor:
+            return upload(values, next(self.parameters()).device)
 
         mean_mm, mm_per_mev = range_mm(energy_mev), range_mm(energy_mev + 0.5) - range_mm(energy_mev - 0.5)
         total_mev = float(np.hypot(sigma_mev, 0.0233 * mean_mm**0.935 / 1.65 / mm_per_mev))  # with range straggling
@@ -86,9 +90,7 @@ class BraggModel(nn.Module):
         standard = tensor((edges_mev[shortest:] - energy_mev) / total_mev) - 0.3 * shift
         shares = torch.special.ndtr(standard / torch.exp(0.2 * log_width)).diff()  # of protons, by their range
         # A proton's energy loss, and its range left, by the distance to its end.
-        pristine = tensor(
-            [(np.diff(edges_mev) / STEP_MM * (1 + NUCLEAR_LOSS_PER_MM * wet_mm)).tolist(), wet_mm.tolist()]
-        )
+        pristine = tensor(np.array([np.diff(edges_mev) / STEP_MM * (1 + NUCLEAR_LOSS_PER_MM * wet_mm), wet_mm]))
         padded = functional.pad(pristine.flip(1), (0, len(shares) - 1))
         dose, residual_mm = padded.unfold(1, len(shares), 1) @ shares.flip(0)
 
@@ -97,11 +99,13 @@ class BraggModel(nn.Module):
         where = [wet_mm / (mean_mm + 2 * width_mm) * 2 - 1, np.tanh(past_mm / (3 * width_mm)), np.exp(-wet_mm / 10)]
         gain = self.shape(tensor(np.c_[np.tile(energy, (entries, 1)), np.transpose(where)]))[:, 0]
         local_mev = energy_mev_at(np.maximum(-past_mm, 0) + 0.5 * width_mm * np.exp(past_mm.clip(max=0) / width_mm))
+        dose = dose * torch.exp(0.3 * gain) / (1 + NUCLEAR_LOSS_PER_MM * mean_mm)
+        scattering = tensor(_scattering_power(local_mev, energy_mev) / (1 + np.exp(1.7 * past_mm / width_mm)))
         return BraggCurve(
             mean_mm,
             width_mm,
-            dose * torch.exp(0.3 * gain) / (1 + NUCLEAR_LOSS_PER_MM * mean_mm),
-            residual_mm.detach(),
-            tensor(_scattering_power(local_mev, energy_mev) / (1 + np.exp(1.7 * past_mm / width_mm))),
+            dose,
+            dose.detach().max(),
+            torch.stack([residual_mm.detach(), scattering]),
             tensor(1 / stopping_number(local_mev, WATER_EXCITATION_EV)),
         )

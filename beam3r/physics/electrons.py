@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from beam3r.kernels.sweep import GROUPS, sweep
+from beam3r.physics.memory import remembered
 
 DEPTH, HEIGHT, SLICE = range(3)
 SHORT, LONG, TURNED = range(GROUPS)
@@ -61,7 +62,13 @@ class ElectronTransport(nn.Module):
 
     def forward(self, state: Tensor, density: Tensor) -> Tensor:
         """Dose, from the energy per volume that is released into each group and the dose that is left on the spot."""
-        counts = [len(stage.up + stage.down) for stage in STAGES]
+        for stage, (keep, streams) in zip(STAGES, self._weights(), strict=True):
+            state = sweep(state, density, keep, streams, stage.axis, len(stage.up))
+        return state[GROUPS]
+
+    @remembered
+    def _weights(self) -> list[tuple[Tensor, Tensor]]:
+        counts, weights = [len(stage.up + stage.down) for stage in STAGES], []
         for stage, logs in zip(STAGES, (LOG_UNIT * self.constants).view(sum(counts), -1).split(counts), strict=True):
             last = stage is STAGES[-1]
             logs = logs.repeat(2, 1) if stage.axis == SLICE else logs
@@ -78,5 +85,5 @@ class ElectronTransport(nn.Module):
                 collision_rate,
                 turn_rate,
             ]
-            state = sweep(state, density, shares[-1], torch.cat(streams, dim=1), stage.axis, len(stage.up))
-        return state[GROUPS]
+            weights.append((shares[-1], torch.cat(streams, dim=1)))
+        return weights

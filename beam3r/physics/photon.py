@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid
@@ -12,7 +13,8 @@ from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
 from beam3r.kernels.fan import fan_depth
 from beam3r.kernels.release import release
 from beam3r.kernels.sweep import GROUPS
-from beam3r.physics.electrons import SHORT, ElectronTransport
+from beam3r.kernels.transfer import upload
+from beam3r.physics.electrons import ElectronTransport
 from beam3r.physics.scatter import POOL, Scatter, coarsened
 from beam3r.physics.tissue import AIR_HU, tissues
 from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, sharpened, slope
@@ -26,6 +28,8 @@ SKIN_MM = 5.0
 FURTHEST_MM = 900.0  # from the isocentre, along the beam
 FLUENCE_PER_SPOT_DOSE = 8.0  # makes it about one at the isocentre in vacuum
 NODE_MULTIPLE, LEAST_NODES = 2 * POOL, 16
+TIP_TAPS, FINE_TIP_WIDTH_MM = 14, 0.45
+ATTENUATION = 0.95  # of kerma, per 200 mm of water
 EDGES = {  # before fitting
     "tip width, mm": 0.85,
     "side width, mm": 0.1,
@@ -48,6 +52,7 @@ class PhotonPhysics(Physics):
         spectrum = [[-1.3, 1.1, 0.1], [-1.2, 0.85, 0.1], [-1.7, 0.7, 0.05], [-1.7, 1.4, 0.1]]
         self.spectrum = nn.Parameter(torch.tensor(spectrum).flatten())
         self.edges = nn.Parameter(torch.tensor(list(EDGES.values())))
+        self.tip_filter = nn.Parameter(torch.zeros(2 * TIP_TAPS))
         self.electrons = ElectronTransport()
         self.scatter = Scatter()
 
@@ -77,9 +82,9 @@ class PhotonPhysics(Physics):
         crossed = fan_depth(density, scale / scale[-1], axis).mul_(depth_step_mm / 200)
 
         height_mm, z_mm = lattice.height_mm.nodes(device), lattice.z_mm(anatomy.grid, device)
-        aperture = self._aperture(torch.from_numpy(openings_mm).to(scale), scale, height_mm, z_mm)
+        aperture, tips = self._aperture(upload(openings_mm, device), scale, lattice.height_mm, z_mm)
         released = release(crossed, aperture, density, self.spectrum.view(GROUPS + 1, -1))
-        far = self.scatter(anatomy, lattice, released[SHORT].detach(), density)
+        far = self.scatter(anatomy, lattice, released[:GROUPS].detach(), density)
         fluence = FLUENCE_PER_SPOT_DOSE * released[GROUPS].detach()
 
         primary = sharpened(self.electrons(released, density), self.edges[3], axis=0)
@@ -90,7 +95,9 @@ class PhotonPhysics(Physics):
         unblurred = torch.addcmul(analytic.detach(), fluence, window_gy, value=-1)
         corrections = analytic, background, slope(analytic, axis=1), unblurred
         far_gy = Term(far.lattice, unit_gy * far.coefficients)
-        return BeamView(lattice, [density, primary, fluence], analytic=analytic, corrections=corrections, far=far_gy)
+        # Only the electrons that stop at once keep an edge sharp, and their share grows with density.
+        detail = (-ATTENUATION * crossed).exp_().mul_(density).mul_(window_gy), tips
+        return BeamView(lattice, [density, primary, fluence], 0.0, analytic, corrections, far_gy, detail)
 
     def _lattice(self, anatomy: Anatomy, frame: BeamFrame, openings_mm: np.ndarray) -> Lattice | None:
         """The smallest box that holds the field and its margin wherever they meet the patient."""
@@ -125,15 +132,23 @@ class PhotonPhysics(Physics):
             Axis.covering(first, last, 1, POOL, LEAST_NODES),
         )
 
-    def _aperture(self, openings_mm: Tensor, scale: Tensor, height_mm: Tensor, z_mm: Tensor) -> Tensor:
-        """Fluence in vacuum, as a sum of one rectangle for each leaf pair. `scale` is distance over the SAD."""
+    def _aperture(self, openings_mm: Tensor, scale: Tensor, height: Axis, z_mm: Tensor) -> tuple[Tensor, Tensor]:
+        """Fluence in vacuum, as a sum of one rectangle for each leaf pair. `scale` is distance over the SAD.
+
+        The penumbra of a leaf tip is sharper than the lattice. What that misses comes second, on subdivided heights.
+        """
         tip_width_mm, side_width_mm, sharpening, _, lead_cm = self.edges
         scale = scale + 10 * lead_cm / self.beam_model.sad_mm
-        left, right, lower, upper = (scale[:, None] * openings_mm.T[:, None])[..., None]
-        across = torch.erf((height_mm + right) / (2**0.5 * tip_width_mm))
-        across = across - torch.erf((height_mm + left) / (2**0.5 * tip_width_mm))
+        left, right, lower, upper = (scale[:, None] * openings_mm.T.contiguous()[:, None])[..., None]
+
+        def between_tips(nodes: Axis, width_mm: Tensor | float) -> Tensor:
+            ends = (torch.erf((nodes.nodes(z_mm.device) + mm) / (2**0.5 * width_mm)) for mm in (right, left))
+            return next(ends) - next(ends)
+
+        coarse = between_tips(height, tip_width_mm)
         # A soft edge sharpened twice is as steep as a hard one, but aliases less.
-        across = sharpened(sharpened(across, sharpening, axis=2), sharpening, axis=2)
+        across = sharpened(sharpened(coarse, sharpening, axis=2), sharpening, axis=2)
+        missed = self._filtered(coarse.detach(), between_tips(height.subdivided(), FINE_TIP_WIDTH_MM).detach())
         # Planes lie on slices, so along z a node takes its voxel's exact share, with slightly rounded corners.
         half_mm = (z_mm[1] - z_mm[0]) / 2
 
@@ -141,7 +156,19 @@ class PhotonPhysics(Physics):
             ends = (torch.hypot(z_mm - edge_mm + end_mm, side_width_mm) for end_mm in (half_mm, -half_mm))
             return (next(ends) - next(ends)) / (2 * half_mm)
 
-        return (across.mT / (4 * scale[:, None, None] ** 2)) @ (beyond(lower) - beyond(upper))
+        along = (beyond(lower) - beyond(upper)) / (4 * scale[:, None, None] ** 2)
+        return across.mT @ along, missed.mT @ along.detach()
+
+    def _filtered(self, coarse: Tensor, fine: Tensor) -> Tensor:
+        """A fitted filter of the steps in both samplings of the edges: it takes out the one, and puts in the other."""
+        count = fine.shape[-1]
+        nodes = torch.arange(count, device=fine.device)
+        taps = functional.pad(self.tip_filter.view(2, -1), (1, 1))
+        by_fine, by_coarse = taps[:, (nodes - nodes[:, None] + TIP_TAPS // 2).clamp(0, TIP_TAPS + 1)]
+        on_values = (
+            -functional.pad(on_steps, (0, 0, 1, 1)).diff(dim=0) for on_steps in (by_fine[:-1], by_coarse[:-2:2])
+        )
+        return (fine @ next(on_values)).add_(coarse @ next(on_values))
 
 
 def _taper(nodes_mm: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The analytic dose of a proton beamlet."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,7 +11,10 @@ from torch import Tensor, nn
 
 from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
 from beam3r.kernels.paths import interpolate, path_dose
+from beam3r.kernels.rays import RESIDUAL, SCATTERING, STOPPING, WEIGHT, WET, nearest, trace
+from beam3r.kernels.transfer import HOST, download, upload
 from beam3r.physics.bragg import STEP_MM, BraggCurve, BraggModel, scaled_energy
+from beam3r.physics.memory import remembered
 from beam3r.physics.scattering import displacement_variance, path_shifts
 from beam3r.physics.tissue import AIR_HU, WATER_EXCITATION_EV, stopping_number, tissues
 from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, gaussian, perceptron, sharpened, slope
@@ -56,19 +60,10 @@ def _tissue_properties() -> np.ndarray:
 class _Rays:
     """Straight rays through a lattice's nodes."""
 
-    stopping: Tensor  # relative to water
-    profiles: tuple[Tensor, Tensor]  # of the entering fluence along height and z, with peak 1
-    wet_mm: Tensor
-    residual_mm: Tensor
-    scattering_rad2_per_mm: Tensor
-    weights: Tensor  # sum to 1 in each plane, and favour the rays that go on furthest
-
-    def mean(self, values: Tensor) -> Tensor:
-        return (values.flatten(1)[:, None] @ self.weights.flatten(1)[:, :, None]).flatten()
-
-
-def _nearest(table: Tensor, position: Tensor) -> Tensor:
-    return table.index_select(0, (position + 0.5).clamp_(0, len(table) - 1).int().flatten()).view(position.shape)
+    traced: Tensor  # see kernels.rays
+    profiles: tuple[Tensor, Tensor]  # of the entering fluence along height and z, with peak 1, on the host
+    shares: Tensor  # of the entering fluence, on each ray
+    means: Tensor  # of stopping power, WET and scattering in each plane, favouring the rays that go on furthest
 
 
 class ProtonPhysics(Physics):
@@ -79,6 +74,8 @@ class ProtonPhysics(Physics):
     """
 
     tissue_properties: Tensor
+    memories_mm: Tensor
+    halos: Tensor
 
     def __init__(self, beam_model: ProtonBeamModel, node_spacing_mm: tuple[float, float]) -> None:
         super().__init__()
@@ -88,6 +85,8 @@ class ProtonPhysics(Physics):
         self.sharpening = nn.Parameter(torch.tensor(0.17))
         self.lateral = perceptron(8 + 2 * len(MEMORIES_MM), 48, 3 + 2 * len(HALOS))
         self.register_buffer("tissue_properties", torch.tensor(_tissue_properties()).float(), persistent=False)
+        self.register_buffer("memories_mm", torch.tensor(MEMORIES_MM), persistent=False)
+        self.register_buffer("halos", torch.tensor(HALOS), persistent=False)
 
     def quantity_by_hu(self) -> np.ndarray:
         """Stopping power relative to water."""
@@ -97,21 +96,29 @@ class ProtonPhysics(Physics):
         return _stopping_by_hu() / tissues().density_g_cm3(EVERY_HU)
 
     def forward(self, anatomy: Anatomy, beamlet: Beamlet) -> BeamView | None:
+        return self.views(anatomy, [beamlet])[0]
+
+    def views(self, anatomy: Anatomy, beams: Sequence[Beamlet]) -> list[BeamView | None]:
+        """Scout on a few rays for where each beam stops and how wide it grows, and cover just that."""
+        curves = [self.bragg(beamlet.energy_mev, self.beam_model.spread_mev(beamlet.energy_mev)) for beamlet in beams]
+        spans_mm = {i: span_mm for i, beamlet in enumerate(beams) if (span_mm := self._span_mm(anatomy, beamlet))}
+        scouted = download([self._scout(anatomy, beams[i], curves[i], span_mm) for i, span_mm in spans_mm.items()])
+        views: list[BeamView | None] = [None] * len(beams)
+        for (i, span_mm), found in zip(spans_mm.items(), scouted, strict=True):
+            views[i] = self._view(anatomy, beams[i], curves[i], self._fitted(anatomy, beams[i], span_mm, found))
+        return views
+
+    def _view(self, anatomy: Anatomy, beamlet: Beamlet, curve: BraggCurve, lattice: Lattice) -> BeamView:
         spot_mm = self.beam_model.spot_mm(beamlet)
-        curve = self.bragg(beamlet.energy_mev, self.beam_model.spread_mev(beamlet.energy_mev))
-        lattice = self._lattice(anatomy, beamlet, curve)
-        if lattice is None:
-            return None
         device, depth_step_mm, slice_mm = anatomy.device, lattice.depth_mm.step, anatomy.grid.spacing_xyz_mm[2]
         halves = anatomy.field.on(replace(lattice, depth_mm=lattice.depth_mm.halved()))  # WET must miss no voxel
-        rays = self._rays(anatomy, lattice, (halves[::2] + halves[1::2]) / 2, spot_mm, curve)
-        power = rays.mean(rays.scattering_rad2_per_mm)
+        rays = self._rays(anatomy, lattice, halves[::2].lerp(halves[1::2], 0.5), spot_mm, curve)
+        power = rays.means[SCATTERING]
         spread_mm2 = displacement_variance(power, depth_step_mm)
         shifts = path_shifts(power, (depth_step_mm, lattice.height_mm.step, slice_mm), PATHS)
         depth_dose = self._mixed_depth_dose(rays, shifts, curve, depth_step_mm)
 
-        entering = rays.profiles[0][:, None] * rays.profiles[1]
-        plane_dose = depth_dose.flatten(1) @ (entering.flatten() / entering.sum())
+        plane_dose = depth_dose.flatten(1) @ rays.shares.flatten()
         shape = self.lateral(self._plane_features(rays, beamlet, curve, spread_mm2, plane_dose, depth_step_mm))
         gain, log_spread, offset_mm2 = shape[:, :3, None].unbind(1)
         core_mm2 = spot_mm**2 + spread_mm2[:, None] * torch.exp(0.5 * log_spread) + 2 * torch.tanh(offset_mm2)
@@ -122,15 +129,15 @@ class ProtonPhysics(Physics):
         )
         core = sharpened(depth_dose * fluence, self.sharpening, axis=0)
 
-        peak_mev_per_mm = curve.dose_mev_per_mm.detach().max()
+        peak_mev_per_mm = curve.peak_mev_per_mm
         level_gy = unit_gy * peak_mev_per_mm / (2 * math.pi * (spot_mm**2 + (0.023 * curve.range_mm) ** 2))
         envelope = fluence.detach() * (0.3 * peak_mev_per_mm)
-        excess_mm2 = displacement_variance(rays.scattering_rad2_per_mm - power[:, None, None], depth_step_mm)
+        excess_mm2 = displacement_variance(rays.traced[SCATTERING] - power[:, None, None], depth_step_mm)
         inputs = [
-            rays.stopping - 0.6,
+            rays.traced[STOPPING] - 0.6,
             core * (3 / level_gy),
             (envelope * (3 / level_gy)).sqrt(),
-            torch.tanh(rays.residual_mm / (8 * curve.width_mm)),
+            torch.tanh(rays.traced[RESIDUAL] / (8 * curve.width_mm)),
             depth_dose * (2 / peak_mev_per_mm),
             torch.tanh(excess_mm2 * (4 / core_mm2.detach()[..., None])),
         ]
@@ -138,74 +145,91 @@ class ProtonPhysics(Physics):
         halo = self._halo(anatomy, lattice, source, spot_mm**2 + spread_mm2, shape[:, 3:])
         return BeamView(lattice, inputs, beamlet.energy_mev, core, (core, slope(core, axis=0), envelope), halo)
 
-    def _lattice(self, anatomy: Anatomy, beamlet: Beamlet, curve: BraggCurve) -> Lattice | None:
-        """Scout on a few rays for where the beam stops and how wide it grows, and cover just that."""
-        frame, spot_mm = BeamFrame(beamlet.target_mm, beamlet.direction_xy), self.beam_model.spot_mm(beamlet)
-        source_mm, slice_mm = math.dist(beamlet.source_mm, beamlet.target_mm), anatomy.grid.spacing_xyz_mm[2]
-        centre, reach = anatomy.grid.to_index(beamlet.target_mm)[2], CORE_SIGMAS * spot_mm / slice_mm
-        span_mm = anatomy.depth_span_mm(frame, source_mm, (0, 0), 0, CORE_SIGMAS * spot_mm)
+    def _span_mm(self, anatomy: Anatomy, beamlet: Beamlet) -> tuple[float, float] | None:
+        """The depths between which the beam may meet matter."""
+        frame, half_mm = (
+            BeamFrame(beamlet.target_mm, beamlet.direction_xy),
+            CORE_SIGMAS * self.beam_model.spot_mm(beamlet),
+        )
+        centre, reach = anatomy.grid.to_index(beamlet.target_mm)[2], half_mm / anatomy.grid.spacing_xyz_mm[2]
+        span_mm = anatomy.depth_span_mm(frame, math.dist(beamlet.source_mm, beamlet.target_mm), (0, 0), 0, half_mm)
         if span_mm is None or not -reach < centre < anatomy.grid.shape_zyx[0] - 1 + reach:
             return None
-        depth_step_mm, height_step_mm = self.node_spacing_mm
+        return span_mm[0] - SKIN_MM, span_mm[1] + SKIN_MM
 
-        def covering(end_mm: float, half_mm: float, step_mm: float, multiple: int) -> Lattice:
-            return Lattice(
-                frame,
-                Axis.covering(span_mm[0] - SKIN_MM, end_mm, depth_step_mm, 2 * multiple, 2 * multiple),
-                Axis.covering(-half_mm, half_mm, step_mm, 2 * multiple),
-                Axis.covering(centre - half_mm / slice_mm + 1, centre + half_mm / slice_mm - 1, 1, multiple),
-            )
-
-        scout = covering(span_mm[1] + SKIN_MM, 3 * spot_mm, spot_mm / 2, 1)
-        rays = self._rays(anatomy, scout, anatomy.field.on(scout), spot_mm, curve)
-        entering = (rays.profiles[0][:, None] * rays.profiles[1]).flatten()
-        moving = (rays.wet_mm < curve.range_mm + 3 * curve.width_mm).flatten(1).float() @ entering / entering.sum()
-        planes = max(int((moving > 0.002).sum()), 1)
-        end_mm = min(scout.depth_mm.start + planes * depth_step_mm + PAST_RANGE_MM, scout.depth_mm.end)
-        spread_mm2 = displacement_variance(rays.mean(rays.scattering_rad2_per_mm), depth_step_mm)
-        bulk_mm2 = float((spread_mm2 * moving.sqrt()).max())
-        return covering(
-            end_mm, min(CORE_SIGMAS * math.sqrt(spot_mm**2 + bulk_mm2) - 2, WIDEST_CORE_MM), height_step_mm, 4
+    def _covering(
+        self,
+        anatomy: Anatomy,
+        beamlet: Beamlet,
+        span_mm: tuple[float, float],
+        half_mm: float,
+        step_mm: float,
+        multiple: int,
+    ) -> Lattice:
+        centre, reach = anatomy.grid.to_index(beamlet.target_mm)[2], half_mm / anatomy.grid.spacing_xyz_mm[2]
+        return Lattice(
+            BeamFrame(beamlet.target_mm, beamlet.direction_xy),
+            Axis.covering(*span_mm, self.node_spacing_mm[0], 2 * multiple, 2 * multiple),
+            Axis.covering(-half_mm, half_mm, step_mm, 2 * multiple),
+            Axis.covering(centre - reach + 1, centre + reach - 1, 1, multiple),
         )
 
+    def _scout(self, anatomy: Anatomy, beamlet: Beamlet, curve: BraggCurve, span_mm: tuple[float, float]) -> Tensor:
+        """The share of the beam that still moves in each plane, followed by each plane's scattering power."""
+        spot_mm = self.beam_model.spot_mm(beamlet)
+        scout = self._covering(anatomy, beamlet, span_mm, 3 * spot_mm, spot_mm / 2, 1)
+        rays = self._rays(anatomy, scout, anatomy.field.on(scout), spot_mm, curve)
+        moving = (rays.traced[WET] < curve.range_mm + 3 * curve.width_mm).flatten(1).float() @ rays.shares.flatten()
+        return torch.cat([moving, rays.means[SCATTERING]])
+
+    def _fitted(self, anatomy: Anatomy, beamlet: Beamlet, span_mm: tuple[float, float], scouted: np.ndarray) -> Lattice:
+        (moving, power), (depth_step_mm, height_step_mm) = torch.from_numpy(scouted).view(2, -1), self.node_spacing_mm
+        depths, planes = Axis.covering(*span_mm, depth_step_mm, 2, 2), max(int((moving > 0.002).sum()), 1)
+        end_mm = min(depths.start + planes * depth_step_mm + PAST_RANGE_MM, depths.end)
+        bulk_mm2 = float((displacement_variance(power, depth_step_mm) * moving.sqrt()).max())
+        half_mm = min(CORE_SIGMAS * math.sqrt(self.beam_model.spot_mm(beamlet) ** 2 + bulk_mm2) - 2, WIDEST_CORE_MM)
+        return self._covering(anatomy, beamlet, (span_mm[0], end_mm), half_mm, height_step_mm, 4)
+
     def _rays(self, anatomy: Anatomy, lattice: Lattice, stopping: Tensor, spot_mm: float, curve: BraggCurve) -> _Rays:
-        offsets_mm = lattice.height_mm.nodes(anatomy.device), lattice.z_mm(anatomy.grid, anatomy.device)
+        offsets_mm = lattice.height_mm.nodes(HOST), lattice.z_mm(anatomy.grid, HOST)
         across, along = (torch.exp((-0.5 * (offset_mm / spot_mm) ** 2).clamp(min=-20)) for offset_mm in offsets_mm)
-        wet_mm = (stopping.cumsum(0) - stopping / 2) * lattice.depth_mm.step + self.beam_model.upstream_wet_mm
-        entry = wet_mm / STEP_MM
-        residual_mm = _nearest(curve.residual_mm, entry)
-        per_wet = _nearest(self.tissue_properties[1], stopping / TISSUE_KNOTS[1])
-        scattering = _nearest(curve.scattering_rad2_per_mm, entry) * per_wet * stopping.clamp(min=0)
-        weights = (residual_mm + 1e-3) * (across[:, None] * along)
-        weights /= weights.sum((1, 2), keepdim=True)
-        return _Rays(stopping, (across, along), wet_mm, residual_mm, scattering, weights)
+        shares = upload(torch.outer(across / across.sum(), along / along.sum()), anatomy.device)
+        units = lattice.depth_mm.step, self.beam_model.upstream_wet_mm, 1 / STEP_MM, 1 / TISSUE_KNOTS[1]
+        traced = trace(stopping, shares, curve.by_wet, self.tissue_properties[1], *units)
+        weights = traced[WEIGHT].flatten(1)
+        means = (traced[:WEIGHT].flatten(2) * weights).sum(2) / weights.sum(1)
+        return _Rays(traced, (across, along), shares, means)
+
+    @remembered
+    def _stopping_factors(self) -> Tensor:
+        knots = torch.linspace(0, len(self.stopping_gain) - 1, len(TISSUE_KNOTS), device=self.stopping_gain.device)
+        return 1 + interpolate(self.stopping_gain, knots) / 100
 
     def _mixed_depth_dose(self, rays: _Rays, shifts: Tensor, curve: BraggCurve, step_mm: float) -> Tensor:
         """The mean energy loss per mm of the protons that reach each node."""
         # Stopping powers drift with energy, by an amount that each tissue's excitation energy sets.
-        inverse = _nearest(curve.inverse_stopping_number, rays.mean(rays.wet_mm) / STEP_MM)
+        inverse, stopping = nearest(curve.inverse_stopping_number, rays.means[WET] / STEP_MM), rays.traced[STOPPING]
         change = inverse - 1 / stopping_number(REFERENCE_MEV, WATER_EXCITATION_EV)
-        knots = torch.linspace(0, len(self.stopping_gain) - 1, len(TISSUE_KNOTS), device=inverse.device)
-        factors = 1 + interpolate(self.stopping_gain, knots) / 100 + change[:, None] * self.tissue_properties[0]
-        knot = (rays.stopping / TISSUE_KNOTS[1] + 0.5).clamp_(0, len(TISSUE_KNOTS) - 1).long()
-        thickness = rays.stopping * (factors * (step_mm / STEP_MM)).gather(1, knot.flatten(1)).view(knot.shape)
-        thickness[0] += self.beam_model.upstream_wet_mm / STEP_MM
+        factors = torch.addcmul(self._stopping_factors(), change[:, None], self.tissue_properties[0])
+        knot = (stopping / TISSUE_KNOTS[1] + 0.5).clamp_(0, len(TISSUE_KNOTS) - 1).long()
+        thickness = stopping * (factors * (step_mm / STEP_MM)).gather(1, knot.flatten(1)).view(knot.shape)
+        thickness[0].add_(self.beam_model.upstream_wet_mm / STEP_MM)
 
-        profiles, starts, moved = [], [], []
+        profiles, starts, moved, device = [], [], [], shifts.device
         for profile, shift in zip(rays.profiles, shifts.unbind(2), strict=True):
             lit, count = (profile > FAINTEST_RAY).nonzero(), len(profile)
             starts.append(int(lit[0]))
             profiles.append(profile[starts[-1] : int(lit[-1]) + 1])
-            windows = nn.functional.pad(profile * (profile > FAINTEST_RAY), (count, count)).unfold(0, count, 1)
-            moved.append(windows[(count - shift.T).clamp(0, 2 * count)])
-        left = path_dose(thickness, torch.outer(*profiles), shifts + shifts.new_tensor(starts), curve.dose_mev_per_mm)
-        return left / (moved[0].mT @ moved[1] + 1e-8)
+            padded = upload(nn.functional.pad(profile * (profile > FAINTEST_RAY), (count, count)), device)
+            moved.append(padded.unfold(0, count, 1)[(count - shift.T).clamp(0, 2 * count)])
+        fluence, nodes = upload(torch.outer(*profiles), device), shifts + upload(starts, device, shifts.dtype)
+        return path_dose(thickness, fluence, nodes, curve.dose_mev_per_mm) / (moved[0].mT @ moved[1] + 1e-8)
 
     def _plane_features(
         self, rays: _Rays, beamlet: Beamlet, curve: BraggCurve, spread_mm2: Tensor, plane_dose: Tensor, step_mm: float
     ) -> Tensor:
         """What sets the lateral shape in each plane: the state of the beam, and how far back its halo was born."""
-        wet_mm, stopping = rays.mean(rays.wet_mm), rays.mean(rays.stopping).clamp(min=0)
+        wet_mm, stopping = rays.means[WET], rays.means[STOPPING].clamp(min=0)
         features = [
             torch.full_like(wet_mm, scaled_energy(beamlet.energy_mev)),
             torch.full_like(wet_mm, self.beam_model.spot_mm(beamlet) / 2 - 3),
@@ -213,16 +237,17 @@ class ProtonPhysics(Physics):
             torch.tanh((wet_mm - curve.range_mm) / (3 * curve.width_mm)),
             torch.tanh((wet_mm - curve.range_mm) / 30),
             spread_mm2.log1p() / 2 - 1,
-            2 * (plane_dose / curve.dose_mev_per_mm.max()).detach() - 1,
+            2 * (plane_dose / curve.peak_mev_per_mm).detach() - 1,
             2 * stopping - 1,
         ]
-        depth_mm = step_mm * torch.arange(len(wet_mm), device=wet_mm.device)
+        depth_mm = Axis(0, step_mm, len(wet_mm)).nodes(wet_mm.device)
         behind_mm, crossed_mm = (depth_mm[:, None] - depth_mm).clamp(min=0), step_mm * stopping.cumsum(0)
-        for memory_mm in MEMORIES_MM:
-            survival = torch.exp(((crossed_mm - crossed_mm[:, None]) / memory_mm).clamp(-20, 0))
-            births = survival.tril() * stopping * (step_mm / memory_mm)
-            age = (births * behind_mm).sum(1) / (births.sum(1) + 0.01) / memory_mm
-            features += [2 * births.sum(1) - 1, 2 * age.log1p() - 1]
+        memory_mm = self.memories_mm[:, None]
+        survival = torch.exp(((crossed_mm - crossed_mm[:, None]) / memory_mm[..., None]).clamp(-20, 0))
+        births = survival.tril() * (stopping * step_mm / memory_mm)[:, None]
+        born = births.sum(2)
+        age = (births * behind_mm).sum(2) / (born + 0.01) / memory_mm
+        features += (2 * torch.stack([born, age.log1p()], dim=1) - 1).flatten(0, 1)
         return torch.stack(features, dim=1)
 
     def _halo(self, anatomy: Anatomy, near: Lattice, source: Tensor, core_mm2: Tensor, shape: Tensor) -> Term:
@@ -234,7 +259,7 @@ class ProtonPhysics(Physics):
             height_mm=Axis.covering(-HALO_REACH_MM, HALO_REACH_MM, HALO_STEP_MM),
             slices=Axis.covering(centre - reach, centre + reach, HALO_SLICE_STEP),
         )
-        shares, widths_mm = shape.new_tensor(HALOS).T
+        shares, widths_mm = self.halos.T
         log_share, log_width = shape.chunk(2, dim=1)
         variance = (1.3 * core_mm2[:, None] + 8 + (widths_mm * torch.exp(0.5 * log_width)) ** 2)[..., None]
         amplitude = (source[:, None] * shares * log_share.exp())[..., None]

@@ -1,6 +1,8 @@
 """The network inputs of the published BEAM3R model (arXiv:2609.04747), with the conventions its weights expect."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,6 +12,8 @@ from torch.nn import functional
 from beam3r.geometry.grid import Grid
 from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
 from beam3r.kernels.paths import interpolate
+from beam3r.kernels.transfer import download, upload
+from beam3r.physics.bragg import SPREAD_SIGMAS
 from beam3r.physics.tissue import AIR_HU, stopping_number, tissues
 from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics
 from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel
@@ -32,6 +36,9 @@ MATERIALS = np.array(
     ]
 )
 WATER = 3
+FAINTEST_RAY = 1e-4  # of the spot's peak
+RANGE_MARGIN, PAST_RANGE_MM = 1.06, 8.0  # for straggling and scattered paths; and for the layers that look ahead
+PLANE_MULTIPLE = 32  # keeps the shapes that cuDNN must plan for few
 
 
 def stopping_factors(energy_mev: float) -> np.ndarray:
@@ -88,7 +95,7 @@ class PublishedPhysics(Physics):
         )
         spot = torch.exp(-(y_mm[:, None] ** 2 + z_mm**2) / (2 * self.beam_model.spot_mm(beam) ** 2))
         wet_mm = depth_step_mm * _stopping(above_air_hu, beam).cumsum(0)
-        remaining_mm = 0.022 * beam.energy_mev**1.77 - wet_mm
+        remaining_mm = _range_mm(beam.energy_mev) - wet_mm
         inputs += [
             _projected(spot, steps_mm, math.dist(beam.source_mm, anchor_mm), lattice, anatomy.grid),
             (wet_mm / WET_UNIT_MM).clamp(0, 2),
@@ -96,18 +103,39 @@ class PublishedPhysics(Physics):
         ]
         return BeamView(lattice, inputs, beam.energy_mev)
 
+    def views(self, anatomy: Anatomy, beams: Sequence[Beam]) -> list[BeamView | None]:
+        """Proton cuboids end a little past the range. The network is causal, so the planes before that are the same."""
+        views = super().views(anatomy, beams)
+        return [self._shortened(view) if view and view.energy_mev else view for view in views]
+
+    def _shortened(self, view: BeamView) -> BeamView:
+        assert isinstance(self.beam_model, ProtonBeamModel)
+        _, fluence, wet, _ = view.inputs
+        (least_wet,) = download([wet.where(fluence > FAINTEST_RAY, math.inf).amin((1, 2))])
+        reach_mm = RANGE_MARGIN * _range_mm(
+            view.energy_mev + SPREAD_SIGMAS * self.beam_model.spread_mev(view.energy_mev)
+        )
+        depth, reached = view.lattice.depth_mm, np.flatnonzero(least_wet * WET_UNIT_MM < reach_mm)
+        planes = PLANE_MULTIPLE * math.ceil((reached.max(initial=0) + 1 + PAST_RANGE_MM / depth.step) / PLANE_MULTIPLE)
+        lattice = replace(view.lattice, depth_mm=replace(depth, count=min(planes, depth.count)))
+        return replace(view, lattice=lattice, inputs=[channel[:planes] for channel in view.inputs])
+
     def _mask(self, point: ControlPoint, device: torch.device) -> Tensor:
         """The aperture by (height, z), rasterised at 1 mm and resized to 2 mm along z with its ends aligned."""
         travel_mm = (MASK_PIXELS // 2 - 1 - torch.arange(MASK_PIXELS, device=device))[:, None]
-        left, right = torch.tensor([point.left_mm, point.right_mm], device=device).round()
+        left, right = upload([point.left_mm, point.right_mm], device).round()
         pixels = ((travel_mm >= left) & (travel_mm < right)).repeat_interleave(MASK_PIXELS // len(left), dim=1)
         return functional.interpolate(pixels[None].float(), MASK_PIXELS // 2, mode="linear", align_corners=True)[0]
 
 
+def _range_mm(energy_mev: float) -> float:
+    return 0.022 * energy_mev**1.77
+
+
 def _stopping(above_air_hu: Tensor, beamlet: Beamlet) -> Tensor:
-    density = interpolate(torch.tensor(tissues().density_g_cm3(EVERY_HU)).to(above_air_hu), above_air_hu)
-    material = torch.bucketize(density, torch.tensor(MATERIALS[:-1, 0]).to(density))
-    return density * torch.tensor(stopping_factors(beamlet.energy_mev)).to(density)[material]
+    density = interpolate(upload(tissues().density_g_cm3(EVERY_HU), above_air_hu.device), above_air_hu)
+    material = torch.bucketize(density, upload(MATERIALS[:-1, 0], density.device))
+    return density * upload(stopping_factors(beamlet.energy_mev), density.device)[material]
 
 
 def _projected(plane: Tensor, pixel_mm: tuple[float, float], source_mm: float, lattice: Lattice, grid: Grid) -> Tensor:

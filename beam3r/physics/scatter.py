@@ -8,15 +8,28 @@ from torch.nn import functional
 
 from beam3r.geometry.grid import Grid, as_index, as_vector
 from beam3r.geometry.lattice import Axis, Lattice
+from beam3r.kernels.sweep import GROUPS
+from beam3r.kernels.transfer import upload
 from beam3r.physics.view import Anatomy, Spline, Term, gaussian, perceptron
 
 BLOCK = 6  # voxels along each side of a far-field cell
 POOL = 4  # nodes of the near lattice along each side of a source cell
-KERMA_PER_RELEASED = 3.5  # the source is one electron group, and the lobes are shares of the whole
+KERMA_PER_RELEASED = 3.5  # a source starts as one electron group, and the lobes are shares of the whole
 REACH_MM = 260.0  # beyond the field; scatter has fallen below 1e-4 of the peak by then
 NEIGHBOURHOODS_MM = (18.0, 45.0)
-# Gaussian lobes before fitting: share of the primary dose, width and forward shift in mm, and whether fed by lung only.
-LOBES = ((0.03, 8, 8, 0), (0.06, 16, 20, 0), (0.12, 32, 35, 0), (0.15, 60, 40, 0), (0.1, 110, 20, 0), (0.2, 22, 15, 1))
+HIDDEN = 32
+LOBES = (  # before fitting: share of the primary dose; width, forward and sideways shift in mm; fed by lung only
+    (0.03, 8, 8, 0, 0),
+    (0.06, 16, 20, 0, 0),
+    (0.12, 32, 35, 0, 0),
+    (0.15, 60, 40, 0, 0),
+    (0.1, 110, 20, 0, 0),
+    (0.2, 22, 15, 0, 1),
+    (0.05, 9, 0, 28, 0),  # electrons that the field turns back onto the skin
+    (0.05, 12, 8, 14, 1),
+    (0.1, 20, 0, 0, 0),
+    (0.1, 45, 80, 0, 0),
+)
 
 
 def coarsened(values_zyx: Tensor, grid: Grid) -> Spline:
@@ -36,16 +49,21 @@ def _spread(values: Tensor, along_depth: Tensor, along_height: Tensor, along_sli
 
 
 class Scatter(nn.Module):
-    """Gaussian lobes around every interaction, weighted by the tissue around the point that they reach."""
+    """Gaussian lobes around every interaction, weighted by the tissue around their start and around their end."""
 
     from_lung: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        rows = [[math.log(share), *[math.log(width)] * 3, shift / width, 0] for share, width, shift, _ in LOBES]
+        rows = [
+            [math.log(share), *[math.log(width)] * 3, forward / width, sideways / width]
+            for share, width, forward, sideways, _ in LOBES
+        ]
         self.lobes = nn.Parameter(torch.tensor(rows).flatten())
-        self.surroundings = perceptron(6, 16, len(LOBES), layers=1)
-        self.register_buffer("from_lung", torch.tensor([float(lobe[3]) for lobe in LOBES]), persistent=False)
+        self.feeds = nn.Parameter(torch.eye(GROUPS)[[0] * len(LOBES)].flatten())  # from each electron group
+        self.origins = perceptron(27, HIDDEN, len(LOBES), layers=1)
+        self.surroundings = perceptron(6 + 27, HIDDEN, len(LOBES), layers=1)
+        self.register_buffer("from_lung", torch.tensor([float(lobe[-1]) for lobe in LOBES]), persistent=False)
 
     def forward(self, anatomy: Anatomy, near: Lattice, released: Tensor, density: Tensor) -> Term:
         assert anatomy.coarse
@@ -67,11 +85,16 @@ class Scatter(nn.Module):
         )
         around = anatomy.coarse.on(Lattice(near.frame, depth_mm, height_mm, blocks))
 
-        lung = torch.exp(-3 * self.from_lung[:, None, None, None] * _pooled(density))
-        sources = _pooled(released) * KERMA_PER_RELEASED * lung
+        cell_density = _pooled(density)
+        origins = (
+            _by_cell(self.origins, _contrasts(cell_density)) - 3 * self.from_lung[:, None, None, None] * cell_density
+        )
+        sources = (
+            torch.tensordot(KERMA_PER_RELEASED * self.feeds.view(-1, GROUPS), _pooled(released), 1) * origins.exp()
+        )
         log_share, *log_widths, forward, sideways = self.lobes.view(len(LOBES), -1).T[:, :, None, None]
         to_far, blurs = [], []
-        neighbourhoods = torch.tensor(NEIGHBOURHOODS_MM, device=device)[:, None, None]
+        neighbourhoods = upload(NEIGHBOURHOODS_MM, device)[:, None, None]
         for source, target, unit_mm, log_width, shift in zip(
             (near.depth_mm, near.height_mm, near.slices),
             (far.depth_mm, far.height_mm, far.slices),
@@ -88,12 +111,26 @@ class Scatter(nn.Module):
 
         nearby, wider = _spread(around.expand(2, -1, -1, -1), *blurs)
         crossed = nearby.cumsum(0) * (step_mm / 200)
-        closeness = (lobes[[1, 2]] / (lobes[[3, 4]] + 1e-9)).detach().log1p()
-        gains = self.surroundings(torch.stack([around, nearby, wider, crossed, *closeness], dim=-1))
-        return Term(far, (lobes * gains.movedim(-1, 0).exp()).sum(0))
+        sizes = lobes[1:5].detach().abs()
+        closeness = (sizes[:2] / (sizes[2:] + 1e-9)).log1p()
+        features = torch.cat([torch.stack([around, nearby, wider, crossed]), closeness, _contrasts(around)])
+        return Term(far, (lobes * _by_cell(self.surroundings, features).exp()).sum(0))
+
+
+def _contrasts(density: Tensor) -> Tensor:
+    """Each cell's 3 x 3 x 3 neighbours along the first axis, less the cell itself; the middle one keeps its value."""
+    padded = functional.pad(density[None], (1,) * 6, mode="replicate")[0]
+    windows = padded.unfold(0, len(density), 1).unfold(1, density.shape[1], 1).unfold(2, density.shape[2], 1)
+    contrasts = (windows - density).flatten(0, 2)
+    contrasts[13] = density
+    return contrasts
+
+
+def _by_cell(function: nn.Module, features: Tensor) -> Tensor:
+    return function(features.flatten(1).T).T.unflatten(1, features.shape[1:])
 
 
 def _pooled(values: Tensor) -> Tensor:
-    planes, rows, slices = (count // POOL for count in values.shape)
-    blocks = values.view(planes, POOL, -1).sum(1).view(planes, rows, POOL, -1).sum(2)
-    return blocks.view(planes, rows, slices, POOL).sum(3) / POOL**3
+    *leading, planes, rows, slices = values.shape
+    lines = values.view(-1, POOL, rows * slices).sum(1).view(-1, POOL, slices).sum(1)
+    return (lines.view(-1, POOL) @ lines.new_full((POOL,), POOL**-3)).view(*leading, planes // POOL, rows // POOL, -1)

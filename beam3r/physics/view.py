@@ -1,7 +1,8 @@
 """What every beam model shares: the patient that it reads, and the beam's-eye view that it returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, as_index
 from beam3r.geometry.lattice import BeamFrame, Lattice
 from beam3r.kernels.spline import prefilter_, sample
+from beam3r.kernels.transfer import fetch
 from beam3r.physics.tissue import AIR_HU, MAX_HU
 
 EVERY_HU = np.arange(AIR_HU, MAX_HU + 1)
@@ -47,7 +49,7 @@ class Anatomy:
         values_yxz = functional.pad(
             values_zyx.flatten(1).T.contiguous().view(*values_zyx.shape[1:], -1), (0, 0, *[pad] * 4)
         )
-        matter = np.pad((values_zyx.amax(0) > 0).cpu().numpy(), pad)
+        matter = np.pad(fetch(values_zyx.amax(0) > 0)(), pad)
         y, x = np.nonzero(matter & ~ndimage.binary_erosion(matter))
         return cls(Spline(grid, prefilter_(values_yxz)), grid.to_mm(np.c_[x, y, 0 * x]))
 
@@ -86,7 +88,7 @@ class BeamView:
     """The network's inputs on one lattice, and what its outputs mean there.
 
     With an `analytic` dose, each output is the gain of one of `corrections`, and their sum is added to it.
-    Without one, the only output is the dose itself.
+    Without one, the only output is the dose itself. `detail` holds the last two arguments of `refined`.
     """
 
     lattice: Lattice
@@ -95,6 +97,7 @@ class BeamView:
     analytic: Tensor | None = None
     corrections: tuple[Tensor, ...] = ()
     far: Term | None = None
+    detail: tuple[Tensor, Tensor] | None = None
 
 
 class Physics(nn.Module):
@@ -112,6 +115,10 @@ class Physics(nn.Module):
 
     def anatomy(self, values_zyx: Tensor, grid: Grid) -> Anatomy:
         return Anatomy.of(values_zyx, grid)
+
+    def views(self, anatomy: Anatomy, beams: Sequence[Any]) -> list[BeamView | None]:
+        """As the engine computes a batch. What must come back from a GPU comes in one copy."""
+        return [self(anatomy, beam) for beam in beams]
 
 
 def gaussian(offset: Tensor, variance: Tensor | float) -> Tensor:

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from beam3r.evaluation.map_metrics import HIGH_DOSE
 from beam3r.plan.beams import Beam
 
 AIR_WEIGHT = {"photon": 0.02, "proton": 0.2}  # Monte Carlo dose in air is far noisier than in tissue
 DEPTH_BIN_VOXELS = 2
-DEPTH_DOSE_WEIGHT, TOTAL_WEIGHT = 1.0, 0.25
+REGION_VOXELS = 6
+REGION_WEIGHT, DEPTH_DOSE_WEIGHT, TOTAL_WEIGHT = 3.0, 1.5, 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +30,15 @@ def _square_sum(values: Tensor) -> Tensor:
     return values.flatten() @ values.flatten()
 
 
+def _region_sums(values: Tensor) -> Tensor:
+    for _ in range(values.ndim):  # each round sums along the first axis and moves it to the end
+        whole = functional.pad(values, (0, 0, 0, 0, 0, -len(values) % REGION_VOXELS))
+        values = whole.unflatten(0, (-1, REGION_VOXELS)).sum(1).movedim(0, -1)
+    return values
+
+
 def lean_loss(pair: Comparison) -> Tensor:
-    """The root of a sum of squared errors: by voxel, along the depth dose, and in total.
+    """The root of a sum of squared errors: by voxel, by region, along the depth dose, and in total.
 
     Squares leave the fit unbiased by label noise. Scales come from the prediction, which has none.
     """
@@ -38,6 +47,7 @@ def lean_loss(pair: Comparison) -> Tensor:
     high = (predicted >= HIGH_DOSE * peak).count_nonzero().clamp(min=500)
     in_tissue, air_weight = error * pair.tissue, AIR_WEIGHT[pair.beam.particle]
     squares = (1 - air_weight) * _square_sum(in_tissue) + air_weight * _square_sum(error)
+    squares = squares + REGION_WEIGHT * _square_sum(_region_sums(in_tissue)) / REGION_VOXELS**3
     y, x = (torch.arange(count, device=error.device) for count in error.shape[1:])
     depth = (x * pair.beam.direction_xy[0] + y[:, None] * pair.beam.direction_xy[1]).flatten() / DEPTH_BIN_VOXELS
     bins = (depth - depth.min()).long()

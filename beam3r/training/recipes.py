@@ -12,7 +12,7 @@ from beam3r.nets.config import ModelConfig
 from beam3r.nets.model import DoseModel
 from beam3r.training.soap import Soap
 
-Stage = Literal["base", "network", "full"]
+Stage = Literal["base", "network", "far", "full"]
 
 GATE_RATE_FACTOR = 50  # the published trainer's, for the two gates of the reverse direction
 PATIENCE_EPOCHS = {"photon": 10, "proton": 15}
@@ -25,7 +25,7 @@ WEIGHT_DECAY = 0.02
 class Recipe:
     """`base` is the first stage: lean's physics alone, or paper without its reverse direction and Bragg head.
 
-    `network` leaves lean's physics as it is. `full` trains everything.
+    `network` leaves lean's physics as it is, and `far` fits only its photon scatter. `full` trains everything.
     """
 
     stage: Stage
@@ -44,8 +44,10 @@ def default_learning_rate(config: ModelConfig, stage: Stage) -> float:
 def select_parameters(model: DoseModel, stage: Stage) -> dict[str, nn.Parameter]:
     """Freeze what the stage does not train, and return the rest."""
     lean = model.config.preset == "lean"
-    if not lean and stage == "network":
+    if not lean and stage in ("network", "far"):
         raise InputError("--stage: the paper preset has no fitted physics; its stages are base and full")
+    if stage == "far" and model.config.particle != "photon":
+        raise InputError("--stage: far fits the scatter of photons, and these are proton labels")
     frozen: tuple[str, ...] = ()
     if stage == "base":  # the parts that paper adds later start at zero, so freezing them leaves them out
         frozen = ("network.",) if lean else (".inward.", ".gate", ".bragg_head.")
@@ -54,6 +56,7 @@ def select_parameters(model: DoseModel, stage: Stage) -> dict[str, nn.Parameter]
     model.corrects = not (lean and stage == "base")
     for name, parameter in model.named_parameters():
         parameter.requires_grad = parameter.numel() > 0 and not any(part in name for part in frozen)
+        parameter.requires_grad &= stage != "far" or name.startswith("physics.scatter.")
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 

@@ -1,9 +1,13 @@
+import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 from beam3r.kernels.fan import fan_depth
 from beam3r.kernels.packing import corrected, mirror, pack
 from beam3r.kernels.paths import path_dose
+from beam3r.kernels.rays import trace
+from beam3r.kernels.refine import refined
 from beam3r.kernels.release import release
 from beam3r.kernels.slices import to_slices
 from beam3r.kernels.spline import sample
@@ -15,6 +19,8 @@ CASES = {
     "corrected": (corrected, corrected.example),
     "release": (release, release.example),
     "slices": (to_slices, to_slices.example),
+    "rays": (trace, trace.example),
+    "refine": (refined, refined.example),
     "fan": (fan_depth, fan_depth.example),
     "paths": (path_dose, path_dose.example),
     **{f"sweep along {axis}": (sweep, lambda axis=axis: sweep.example(axis)) for axis in range(3)},
@@ -48,3 +54,14 @@ def test_twin_matches_its_definition_when_no_gradient_is_wanted(name):
 def test_mirroring_a_packed_tensor_mirrors_its_lattice(axes):
     channels = pack.example()
     assert torch.equal(mirror(pack(*channels), axes), pack(*(channel.flip(axes) for channel in channels)))
+
+
+def test_subdivided_heights_hold_the_same_spline():
+    coarse = torch.nn.functional.pad(refined.example()[0], (0, 0, 2, 2))
+    fine = refined.plain(coarse, 0 * coarse, coarse.repeat(1, 2, 1))
+    heights = np.linspace(1, 11, 47)
+    before, after = (
+        ndimage.map_coordinates(values[2, :, 5].numpy(), [at], order=3, prefilter=False)
+        for values, at in ((coarse, heights), (fine, 2 * heights))
+    )
+    np.testing.assert_allclose(after, before, atol=1e-6)

@@ -15,6 +15,10 @@ import torch
 
 from beam3r.kernels.fan import fan_depth
 from beam3r.kernels.paths import path_dose
+from beam3r.kernels.rays import trace
+from beam3r.kernels.release import release
+from beam3r.kernels.scan import scanned
+from beam3r.kernels.slices import to_slices
 from beam3r.kernels.spline import sample
 from beam3r.kernels.sweep import sweep
 
@@ -57,6 +61,13 @@ CASES = {
     "paths": (path_dose, partial(detached, path_dose.example)),
     "paths past the table": (path_dose, paths_past_the_table),
     "paths with gradients": (path_dose, path_dose.example),
+    "rays": (trace, trace.example),
+    "release": (release, release.example),
+    "scan": (scanned, partial(scanned.example, 16, 19)),
+    "scan with an odd state": (scanned, partial(scanned.example, 9, 3)),
+    "slices": (to_slices, partial(detached, to_slices.example)),
+    "slices without a far field": (to_slices, lambda: (rand(9, 8, 0), rand(35, 0), rand(8, 7, 33), (2, 1, 0))),
+    "slices without a near field": (to_slices, lambda: (rand(9, 8, 2), rand(3, 2), rand(0, 0, 0), (0, 0, 0))),
     "sweep along depth": (sweep, lambda: sweep_case((35, 3, 6), 0, 3)),
     "sweep along height": (sweep, lambda: sweep_case((3, 33, 5), 1, 2)),
     "sweep along slices": (sweep, lambda: sweep_case((2, 3, 37), 2, 1)),
@@ -93,7 +104,11 @@ def kernels(operation):
     return found
 
 
-OPERATIONS = pytest.mark.parametrize("operation", [sample, fan_depth, path_dose, sweep], ids=lambda o: o.plain.__name__)
+OPERATIONS = pytest.mark.parametrize(
+    "operation",
+    [sample, fan_depth, path_dose, sweep, trace, release, scanned, to_slices],
+    ids=lambda o: o.plain.__name__,
+)
 
 
 @OPERATIONS
@@ -108,13 +123,15 @@ def test_kernel_compiles_and_fits_shared_memory(operation, capability, tmp_path,
     from triton.compiler import ASTSource
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    pointers = dict.fromkeys(["value", "gate", "out"], "*fp16") if operation is scanned else {"shifts": "*i32"}
+    settings = (16, 128) if operation is scanned else (False, True)
     for kernel in kernels(operation):
         signature = {
-            p.name: "constexpr" if p.is_constexpr else p.annotation_type or ("*i32" if p.name == "shifts" else "*fp32")
+            p.name: "constexpr" if p.is_constexpr else p.annotation_type or pointers.get(p.name, "*fp32")
             for p in kernel.params
         }
         switches = [p.name for p in kernel.params if p.is_constexpr]
-        for constants in [{name: on} for name in switches for on in (False, True)] or [{}]:
+        for constants in [{name: on} for name in switches for on in settings] or [{}]:
             compiled = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32))
             assert compiled.asm["cubin"]
             assert compiled.metadata.shared <= T4_SHARED_BYTES
