@@ -32,7 +32,7 @@ def _is_unscaled_ct(tissue: np.ndarray) -> bool:
     """Two close peaks, a tail of bone, and almost nothing below them. MR has more partial volume."""
     shares = np.histogram(tissue, [400, 800, 860, 970, 990, 1130, 1250, np.inf])[0] / max(tissue.size, 1)
     between, _, fat, _, muscle, _, bone = shares
-    return bool(between < 0.125 and fat > 0.1 and muscle > 0.25 and 0.01 < bone < 0.15)
+    return bool(between < 0.125 and fat > 0.1 and muscle > 0.2 and 0.01 < bone < 0.25)
 
 
 def magnitude(values_zyx: np.ndarray) -> np.ndarray:

@@ -29,20 +29,14 @@ def draw_slab(
 
     `shift_mm` is the standard deviation of a registration error that is added between the two.
     """
-    if volumes.hu_zyx[volumes.box].shape[2] > NARROW_PIXELS:
-        return _draw(volumes, config, shape_yx, rng, shift_mm)
-    signal, hu = zip(
-        *(_draw(volumes, config, (shape_yx[0], shape_yx[1] // 2), rng, shift_mm) for _ in range(2)), strict=True
-    )
+    copies = 1 if volumes.hu_zyx[volumes.box].shape[2] > NARROW_PIXELS else 2
+    part_yx = shape_yx[0], shape_yx[1] // copies
+    signal, hu = zip(*(_draw(volumes, config, part_yx, rng, shift_mm) for _ in range(copies)), strict=True)
     return torch.cat(signal, -1), torch.cat(hu, -1)
 
 
 def _draw(
-    volumes: Volumes,
-    config: GeneratorConfig,
-    shape_yx: tuple[int, int],
-    rng: np.random.Generator,
-    shift_mm: float = 0.0,
+    volumes: Volumes, config: GeneratorConfig, shape_yx: tuple[int, int], rng: np.random.Generator, shift_mm: float
 ) -> tuple[Tensor, Tensor]:
     pixel_mm, middle = config.voxel_xyz_mm[0], config.context_slices.index(0)
     slices_mm = torch.tensor(config.context_slices) * config.voxel_xyz_mm[2] * rng.uniform(0.8, 1.2)

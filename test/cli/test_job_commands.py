@@ -64,7 +64,7 @@ def test_an_image_in_the_other_modalitys_socket_is_refused(beam3r, tmp_path, cas
 
 
 def test_a_ct_job_does_not_import_monai(tmp_path):
-    script = "import sys, beam3r.cli.run as c, pathlib; c.run(*map(pathlib.Path, sys.argv[1:])); print(*sys.modules)"
+    script = "import sys, pathlib, beam3r.cli as c; c.run(*map(pathlib.Path, sys.argv[1:])); print(*sys.modules)"
     command = [sys.executable, "-c", script, proton_job(tmp_path / "input", 1), tmp_path / "output"]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "beam3r.engine" in imported and "monai" not in imported
