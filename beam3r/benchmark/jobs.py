@@ -90,11 +90,8 @@ def write_job(folder: Path, workload: Workload, images: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     entries: list[dict] = [{"image_file_idx": index, "beams": []} for index in range(images)]
     for beam, cutoff_gy, image in zip(workload.beams, workload.cutoffs_gy, cycle(entries), strict=False):
-        entry = beam_entry(beam)
-        leaf = entry["control_points"][0] if isinstance(beam, ControlPoint) else entry["rays"][0]["beamlets"][0]
         place = {"output_file_idx": image["image_file_idx"], "idx_in_output": len(image["beams"])}
-        leaf["output_info"] = place | {"minimum_cutoff": cutoff_gy}
-        image["beams"].append(entry)
+        image["beams"].append(beam_entry(beam, output_info=place | {"minimum_cutoff": cutoff_gy}))
     for index in range(images):
         sockets.image_folder(folder, index).mkdir(parents=True)
         shutil.copy(workload.ct_path, sockets.image_folder(folder, index))

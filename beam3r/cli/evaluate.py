@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from beam3r.cli.console import progress
-from beam3r.cli.options import Device, Scheduler, Weights
+from beam3r.cli.options import Device, Gamma, GammaCutoff, GammaLocal, GammaMm, GammaPercent, Scheduler, Weights
 from beam3r.errors import InputError
 
 
@@ -33,15 +33,11 @@ def evaluate(
             metavar="GY", help="[default: the reference plan's target D95 / 0.95, or else its maximum in tissue]"
         ),
     ] = None,
-    gamma: Annotated[bool, typer.Option(help="Compute the plan's gamma pass rate; needs beam3r[evaluate].")] = True,
-    gamma_percent: Annotated[float, typer.Option(metavar="PERCENT", help="Dose criterion.")] = 1.0,
-    gamma_mm: Annotated[float, typer.Option(metavar="MM", help="Distance criterion.")] = 1.0,
-    gamma_local: Annotated[
-        bool, typer.Option("--gamma-local/--gamma-global", help="Relative to each voxel, or to the prescription.")
-    ] = True,
-    gamma_cutoff: Annotated[
-        float, typer.Option(metavar="PERCENT", help="Score reference voxels from this share of the prescription up.")
-    ] = 10.0,
+    gamma: Gamma = True,
+    gamma_percent: GammaPercent = 1.0,
+    gamma_mm: GammaMm = 1.0,
+    gamma_local: GammaLocal = True,
+    gamma_cutoff: GammaCutoff = 10.0,
     labels: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Label map for the DVH score, or its path within each case.")
     ] = None,

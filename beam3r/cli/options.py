@@ -24,6 +24,15 @@ Scheduler = Annotated[
         "--scheduler", metavar="ADDRESS", help="Spread the cases over this Dask cluster; needs beam3r[cluster]."
     ),
 ]
+Gamma = Annotated[bool, typer.Option(help="Compute gamma against the reference; needs beam3r[evaluate].")]
+GammaPercent = Annotated[float, typer.Option(metavar="PERCENT", help="Dose criterion.")]
+GammaMm = Annotated[float, typer.Option(metavar="MM", help="Distance criterion.")]
+GammaLocal = Annotated[
+    bool, typer.Option("--gamma-local/--gamma-global", help="Relative to each voxel, or to the prescription.")
+]
+GammaCutoff = Annotated[
+    float, typer.Option(metavar="PERCENT", help="Score reference voxels from this share of the prescription up.")
+]
 Summed = Annotated[bool, typer.Option("--sum/--no-sum", help="Also write each image's summed dose.")]
 
 

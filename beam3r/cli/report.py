@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from beam3r.cli.console import log
+from beam3r.cli.options import Gamma, GammaCutoff, GammaLocal, GammaMm, GammaPercent
 
 
 def report(
@@ -26,15 +27,11 @@ def report(
         typer.Option(metavar="GY", help="The 100 % level. [default: target D95 / 0.95, or else the maximum in tissue]"),
     ] = None,
     target: Annotated[int | None, typer.Option(metavar="N", help="The target's label; adds the DVH score.")] = None,
-    gamma: Annotated[bool, typer.Option(help="Compute gamma against the reference; needs beam3r[evaluate].")] = True,
-    gamma_percent: Annotated[float, typer.Option(metavar="PERCENT", help="Dose criterion.")] = 1.0,
-    gamma_mm: Annotated[float, typer.Option(metavar="MM", help="Distance criterion.")] = 1.0,
-    gamma_local: Annotated[
-        bool, typer.Option("--gamma-local/--gamma-global", help="Relative to each voxel, or to the 100 % level.")
-    ] = True,
-    gamma_cutoff: Annotated[
-        float, typer.Option(metavar="PERCENT", help="Score reference voxels from this share of the 100 % level up.")
-    ] = 10.0,
+    gamma: Gamma = True,
+    gamma_percent: GammaPercent = 1.0,
+    gamma_mm: GammaMm = 1.0,
+    gamma_local: GammaLocal = True,
+    gamma_cutoff: GammaCutoff = 10.0,
 ) -> None:
     """Write one self-contained HTML page about a dose.
 

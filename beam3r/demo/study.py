@@ -1,6 +1,5 @@
 """Optimise a photon and a proton plan on the phantom, and write everything that a real study has."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,9 @@ from beam3r.demo.beams import photon_beams, proton_beams
 from beam3r.demo.phantom import NAMES, TARGET, draw_phantom
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image
-from beam3r.io.files import Staging, writing
+from beam3r.io.files import Staging
 from beam3r.io.images import write_image
-from beam3r.io.plans import beam_entry, read_plan
-from beam3r.plan.beams import Beam
+from beam3r.io.plans import read_plan, write_plan
 from beam3r.progress import Progress, silent
 from beam3r.report import write_report
 
@@ -42,7 +40,7 @@ def write_demo(
             plan_path, dose_path, report_path = (reserved[f"{particle}-{name}"] for name in PARTICLE_FILES)
             matrix = calculator.influence(beams, progress=progress)
             beam_weights = _uniform_weights(matrix[np.flatnonzero(labels.values_zyx == TARGET)].toarray())
-            _write_weighted_plan(plan_path, beams, beam_weights)
+            write_plan(plan_path, beams, beam_weights.tolist())
             dose = Image(ct.grid, (matrix @ beam_weights.astype(np.float32)).reshape(ct.grid.shape_zyx))
             write_image(dose_path, dose)
             title = f"Demo: {PRESCRIPTION_GY:g} Gy of {particle}s"
@@ -56,11 +54,3 @@ def _uniform_weights(in_target: np.ndarray) -> np.ndarray:
     penalty = EVENNESS * np.linalg.norm(in_target, axis=0).mean() * np.eye(count)
     weights, _ = nnls(np.r_[in_target, penalty], np.r_[np.full(voxels, PRESCRIPTION_GY), np.zeros(count)])
     return weights.round(1)
-
-
-def _write_weighted_plan(path: Path, beams: list[Beam], weights: np.ndarray) -> None:
-    entries = [beam_entry(beam) for beam in beams]
-    for entry, weight in zip(entries, weights.tolist(), strict=True):
-        (entry["control_points"] if "control_points" in entry else entry["rays"][0]["beamlets"])[0]["weight"] = weight
-    with writing(path):
-        path.write_text('{"beams": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]}\n")

@@ -92,7 +92,8 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _slice_headers(folder: Path) -> dict[Path, Dataset]:
-    headers, foreign, other_kinds = {}, [], set()
+    headers: dict[Path, Dataset] = {}
+    foreign, other_kinds = [], set()
     for path in _files(folder):
         if not is_dicom(path):
             foreign.append(path)

@@ -47,12 +47,13 @@ def read_plan_by_location(path: Path) -> dict[str, PlannedBeam]:
     return planned
 
 
-def write_plan(path: Path | str, beams: Sequence[Beam]) -> None:
+def write_plan(path: Path | str, beams: Sequence[Beam], weights: Sequence[float] | None = None) -> None:
     """Write one beam entry for each beam, so that the i-th is named Dose_B{i}_CP000 or Dose_B{i}_R0_L0."""
     if len({beam.particle for beam in beams}) != 1:
         raise InputError(f"{path}: a plan needs at least one beam, and all of one particle")
-    # default=float takes NumPy scalars.
-    lines = (json.dumps({"beam_idx": i, **beam_entry(beam)}, default=float) for i, beam in enumerate(beams))
+    keys = [{}] * len(beams) if weights is None else [{"weight": weight} for weight in weights]
+    entries = (beam_entry(beam, **own) for beam, own in zip(beams, keys, strict=True))
+    lines = (json.dumps({"beam_idx": i, **entry}, default=float) for i, entry in enumerate(entries))  # NumPy's too
     with Staging() as staging, writing(Path(path)):
         staging.add(Path(path)).write_text('{"beams": [\n' + ",\n".join(lines) + "\n]}\n")
 
@@ -69,7 +70,14 @@ def _kind(raw: Any) -> str:
     return kinds.pop()
 
 
-def beam_entry(beam: Beam) -> dict[str, Any]:
+def beam_entry(beam: Beam, **map_keys: Any) -> dict[str, Any]:
+    """One entry of a plan's `beams`. `map_keys` go on its control point or beamlet."""
+    entry = _bare_entry(beam)
+    (entry.get("control_points") or entry["rays"][0]["beamlets"])[0].update(map_keys)
+    return entry
+
+
+def _bare_entry(beam: Beam) -> dict[str, Any]:
     if isinstance(beam, ControlPoint):
         point = {
             "cp_idx": 0,

@@ -15,6 +15,7 @@ from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_MAPS = 100_000
+MAX_WEIGHT = 1e20  # keeps a float32 sum finite
 MAX_JSON_CONTAINERS = 20 * MAX_MAPS  # a map with its own image, beam, ray and output has ten
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Entry(BaseModel):
 
 
 class MapEntry(Entry):
-    weight: Annotated[Number, Field(ge=0, le=1e20)] = 1.0  # the bound keeps a float32 sum finite
+    weight: Annotated[Number, Field(ge=0, le=MAX_WEIGHT)] = 1.0
 
 
 class ControlPointEntry(MapEntry):

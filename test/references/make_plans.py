@@ -3,7 +3,6 @@
 python test/references/make_plans.py GEANT4_PREFIX photon|proton
 """
 
-import json
 import runpy
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from scipy import ndimage, optimize
 
 from beam3r.engine import DoseEngine
-from beam3r.io.plans import beam_entry
+from beam3r.io.plans import write_plan
 from beam3r.physics.bragg import range_mm
 from beam3r.physics.tissue import body_mask, tissues
 from beam3r.plan.beam_model import challenge_beam_models
@@ -68,17 +67,10 @@ def proton_plan(ct):
     return [(beamlet, weight) for beamlet, weight in plan if weight > 0]
 
 
-def write_weighted(path, plan):
-    entries = [beam_entry(beam) for beam, _ in plan]
-    for entry, (_, weight) in zip(entries, plan, strict=True):
-        (entry.get("control_points") or entry["rays"][0]["beamlets"])[0]["weight"] = weight
-    path.write_text(json.dumps({"beams": entries}, separators=(",", ":")) + "\n")
-
-
 def main(prefix, particle):
     ct, rng = sample_ct(particle), np.random.default_rng(0)
     plan = photon_plan() if particle == "photon" else proton_plan(ct)
-    write_weighted(HERE / f"{particle}_plan.json", plan)
+    write_plan(HERE / f"{particle}_plan.json", *zip(*plan, strict=True))
     halves_gy, total_weight = np.zeros((2, *ct.grid.shape_zyx), np.float32), sum(weight for _, weight in plan)
     with monte_carlo(ct, particle, "geant4", prefix) as simulate:
         for rounds, histories in enumerate(HISTORIES[particle], 1):

@@ -1,6 +1,7 @@
 """Make the Geant4 references that the accuracy tests read: python test/references/make_references.py GEANT4_PREFIX
 
-Each file holds a few beams on a sample case's CT, or the ranges of protons in a block of 0 HU.
+Each file holds a few beams on a sample case's CT, the ranges of protons in a block of 0 HU, or photon depth doses
+in a cube of 0 HU.
 """
 
 import json
@@ -21,6 +22,8 @@ HISTORIES = {"photon": 4_000_000, "proton": 30_000}
 STEP_GY = {"photon": 5e-7, "proton": 4e-6}  # below the noise; rounding is at random, so without bias
 RANGE_ENERGIES_MEV = 31.729, 60.1259, 99.7909, 150.3508, 200.7966
 BLOCK = Image(Grid((20, 280, 60), (1.0, 1.0, 3.0), (-29.5, 0.5, -28.5)), np.zeros((20, 280, 60), np.int16))
+CUBE = Image(Grid((150, 150, 150), (2.0, 2.0, 2.0), (-149.0, -99.0, -149.0)), np.zeros((150, 150, 150), np.int16))
+SQUARES_MM, SQUARE_HISTORIES = (20, 50, 100, 200), 6_000_000  # in each of two runs
 
 
 def sample_ct(particle):
@@ -48,7 +51,26 @@ def r80_mm(dose_zyx):
     return after + 0.5 - (0.8 * curve.max() - curve[after]) / (curve[after - 1] - curve[after])
 
 
+def square(side_mm):
+    """At 90 cm from the source to the surface."""
+    half_mm = side_mm / 2 * (abs(np.arange(-197.5, 200, 5)) < side_mm / 2)
+    return ControlPoint(0.0, (0.0, 0.0, 0.0), 1000.0, tuple(-half_mm), tuple(half_mm))
+
+
+def depth_dose_gy(dose_zyx, side_mm):
+    """Means over the middle 60 % of the field's sides, and over each 4 cm of depth from 2 cm on."""
+    middle = slice(75 - round(0.15 * side_mm), 75 + round(0.15 * side_mm))
+    return dose_zyx[middle, 10:, middle].mean((0, 2), dtype=float).reshape(7, -1).mean(1)
+
+
 def main(prefix):
+    with monte_carlo(CUBE, "photon", "geant4", prefix) as simulate:
+
+        def run(side_mm, seed):
+            dose_gy = simulate(square(side_mm), SQUARE_HISTORIES, np.random.default_rng([side_mm, seed]))
+            return [float(f"{gy:.5g}") for gy in depth_dose_gy(dose_gy, side_mm)]
+
+        (HERE / "depth_dose_gy.json").write_text(json.dumps({s: [run(s, 0), run(s, 1)] for s in SQUARES_MM}) + "\n")
     rng = np.random.default_rng(0)
     with monte_carlo(BLOCK, "proton", "geant4", prefix) as simulate:
         ranges_mm = {e: round(r80_mm(simulate(block_beamlet(e), 20_000, rng)), 2) for e in RANGE_ENERGIES_MEV}
