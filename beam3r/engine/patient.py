@@ -1,6 +1,7 @@
 """An image made ready for one dose model, and the way from that model's dose back to the image's grid."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ class Patient:
             medium[z] *= body_mask(whole_hu[None])[0]
         self._medium = torch.from_numpy(medium).to(device)
         on_model = self._regridding.to_model(torch.from_numpy(quantity).to(device))
-        self.anatomy = model.physics.anatomy(on_model, self._regridding.grid)
+        self.anatomy = replace(model.physics.anatomy(on_model, self._regridding.grid), image=upright)
 
     def dose(self, terms: list[Term], cutoff_gy: float = 0.0, surveyed: np.ndarray | None = None) -> Box | None:
         """Dose to medium in a box of the image, turned to the nearest LPS axes. Gradients reach the terms."""

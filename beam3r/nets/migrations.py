@@ -11,7 +11,7 @@ SCATTER = "physics.scatter."
 
 
 def from_version_1(config: ModelConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Version 2 gave photon physics leaf-tip detail, and more and better-informed scatter lobes. They start silent."""
+    """Version 2 gave photon physics leaf-tip detail, more scatter lobes and the image's edge. They start silent."""
     if f"{SCATTER}lobes" not in tensors:
         return tensors
     with torch.random.fork_rng(devices=[]):
@@ -22,4 +22,4 @@ def from_version_1(config: ModelConfig, tensors: dict[str, Tensor]) -> dict[str,
     added[f"{SCATTER}surroundings.0.weight"][: len(tensors[f"{SCATTER}surroundings.0.bias"])] = 0
     for name in added.keys() & tensors.keys():
         added[name][tuple(slice(count) for count in tensors[name].shape)] = tensors[name]
-    return tensors | added
+    return tensors | added | {"physics.density_beyond": torch.tensor(0.0)}

@@ -44,6 +44,8 @@ EDGES = {  # before fitting
 class PhotonPhysics(Physics):
     """Fluence through the MLC, attenuated along diverging rays; then electron transport, and scatter."""
 
+    density_beyond: Tensor
+
     def __init__(self, beam_model: PhotonBeamModel, node_spacing_mm: tuple[float, float]) -> None:
         super().__init__()
         self.beam_model, self.node_spacing_mm = beam_model, node_spacing_mm
@@ -55,6 +57,8 @@ class PhotonPhysics(Physics):
         self.tip_filter = nn.Parameter(torch.zeros(2 * TIP_TAPS))
         self.electrons = ElectronTransport()
         self.scatter = Scatter()
+        # Electrons that leave the image do not come back. To them it is surrounded by water, and to photons by vacuum.
+        self.register_buffer("density_beyond", torch.tensor(1.0))
 
     def quantity_by_hu(self) -> np.ndarray:
         """Electron density relative to water."""
@@ -84,10 +88,11 @@ class PhotonPhysics(Physics):
         height_mm, z_mm = lattice.height_mm.nodes(device), lattice.z_mm(anatomy.grid, device)
         aperture, tips = self._aperture(upload(openings_mm, device), scale, lattice.height_mm, z_mm)
         released = release(crossed, aperture, density, self.spectrum.view(GROUPS + 1, -1))
-        far = self.scatter(anatomy, lattice, released[:GROUPS].detach(), density)
+        stopping = torch.addcmul(density, upload(anatomy.beyond_image(lattice), device)[..., None], self.density_beyond)
+        far = self.scatter(anatomy, lattice, released[:GROUPS].detach(), stopping)
         fluence = FLUENCE_PER_SPOT_DOSE * released[GROUPS].detach()
 
-        primary = sharpened(self.electrons(released, density), self.edges[3], axis=0)
+        primary = sharpened(self.electrons(released, stopping), self.edges[3], axis=0)
         unit_gy = GY_PER_PHOTON_PER_CM2 * self.beam_model.photons_per_cm2
         window_gy = unit_gy * _taper(height_mm)[:, None] * _taper(z_mm)
         analytic = primary * window_gy
@@ -97,7 +102,7 @@ class PhotonPhysics(Physics):
         far_gy = Term(far.lattice, unit_gy * far.coefficients)
         # Only the electrons that stop at once keep an edge sharp, and their share grows with density.
         detail = (-ATTENUATION * crossed).exp_().mul_(density).mul_(window_gy), tips
-        return BeamView(lattice, [density, primary, fluence], 0.0, analytic, corrections, far_gy, detail)
+        return BeamView(lattice, [stopping, primary, fluence], 0.0, analytic, corrections, far_gy, detail)
 
     def _lattice(self, anatomy: Anatomy, frame: BeamFrame, openings_mm: np.ndarray) -> Lattice | None:
         """The smallest box that holds the field and its margin wherever they meet the patient."""

@@ -14,7 +14,7 @@ from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, as_index
 from beam3r.geometry.lattice import BeamFrame, Lattice
 from beam3r.kernels.spline import prefilter_, sample
-from beam3r.kernels.transfer import fetch
+from beam3r.kernels.transfer import HOST, fetch
 from beam3r.physics.tissue import AIR_HU, MAX_HU
 
 EVERY_HU = np.arange(AIR_HU, MAX_HU + 1)
@@ -41,6 +41,7 @@ class Anatomy:
     field: Spline
     outline_mm: np.ndarray  # points that enclose all matter, seen along z
     coarse: Spline | None = None
+    image: Grid | None = None  # before it was cropped to its matter
 
     @classmethod
     def of(cls, values_zyx: Tensor, grid: Grid, vacuum_voxels: int = VACUUM_VOXELS) -> "Anatomy":
@@ -60,6 +61,16 @@ class Anatomy:
     @property
     def device(self) -> torch.device:
         return self.field.coefficients_yxz.device
+
+    def beyond_image(self, lattice: Lattice) -> np.ndarray:
+        """The share of each (depth, height) cell that lies beyond the image's sides."""
+        if self.image is None:
+            return np.zeros(lattice.shape[:2])
+        nodes_mm = np.meshgrid(lattice.depth_mm.nodes(HOST), lattice.height_mm.nodes(HOST), indexing="ij")
+        half = np.array(self.image.shape_zyx[:0:-1]) / 2
+        index_xy = self.image.to_index(lattice.frame.to_world(np.stack(nodes_mm, axis=-1)))[..., :2]
+        outside_mm = (abs(index_xy + 0.5 - half) - half) * self.image.spacing_xyz_mm[:2]
+        return (0.5 + np.maximum(outside_mm[..., 0], outside_mm[..., 1]) / lattice.depth_mm.step).clip(0, 1)
 
     def depth_span_mm(
         self, frame: BeamFrame, source_mm: float, heights_mm: tuple[float, float], divergence: float, margin_mm: float
