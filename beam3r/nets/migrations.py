@@ -20,6 +20,7 @@ def from_version_1(config: ModelConfig, tensors: dict[str, Tensor]) -> dict[str,
     added = {name: new for name, new in fresh.items() if name.startswith((SCATTER, "physics.tip_filter"))}
     added[f"{SCATTER}feeds"][GROUPS * len(tensors[f"{SCATTER}surroundings.2.bias"]) :] = 0
     added[f"{SCATTER}surroundings.0.weight"][: len(tensors[f"{SCATTER}surroundings.0.bias"])] = 0
+    added[f"{SCATTER}fanning"].zero_()
     for name in added.keys() & tensors.keys():
         added[name][tuple(slice(count) for count in tensors[name].shape)] = tensors[name]
     return tensors | added | {"physics.density_beyond": torch.tensor(0.0)}

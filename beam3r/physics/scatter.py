@@ -60,6 +60,8 @@ class Scatter(nn.Module):
             for share, width, forward, sideways, _ in LOBES
         ]
         self.lobes = nn.Parameter(torch.tensor(rows).flatten())
+        # Scatter follows the diverging rays, so a lobe that lies ahead lies further from the beam's axis too.
+        self.fanning = nn.Parameter(torch.tensor([lobe[2] / 1000 for lobe in LOBES]))
         self.feeds = nn.Parameter(torch.eye(GROUPS)[[0] * len(LOBES)].flatten())  # from each electron group
         self.origins = perceptron(27, HIDDEN, len(LOBES), layers=1)
         self.surroundings = perceptron(6 + 27, HIDDEN, len(LOBES), layers=1)
@@ -95,16 +97,19 @@ class Scatter(nn.Module):
         log_share, *log_widths, forward, sideways = self.lobes.view(len(LOBES), -1).T[:, :, None, None]
         to_far, blurs = [], []
         neighbourhoods = upload(NEIGHBOURHOODS_MM, device)[:, None, None]
-        for source, target, unit_mm, log_width, shift in zip(
+        for source, target, unit_mm, log_width, shift, axis_node in zip(
             (near.depth_mm, near.height_mm, near.slices),
             (far.depth_mm, far.height_mm, far.slices),
             (1, 1, slice_mm),
             log_widths,
             (forward, sideways, 0),
+            (None, 0.0, near.anchor_slice(anatomy.grid)),
             strict=True,
         ):
             cells, nodes_mm, width_mm = source.pooled(POOL), unit_mm * target.nodes(device), log_width.exp()
             offset_mm = nodes_mm[:, None] - unit_mm * cells.nodes(device) - shift * width_mm
+            if axis_node is not None:
+                offset_mm = offset_mm - self.fanning[:, None, None] * (unit_mm * (cells.nodes(device) - axis_node))
             to_far.append(gaussian(offset_mm, width_mm**2) * cells.step * unit_mm)
             blurs.append(gaussian(nodes_mm[:, None] - nodes_mm, neighbourhoods**2) * step_mm)
         lobes = _spread(sources, to_far[0] * log_share.exp(), *to_far[1:])
