@@ -11,7 +11,7 @@ Weights = Annotated[
     typer.Option(
         "--weights",
         metavar="DIR",
-        help="Folder of photon.safetensors and proton.safetensors. [default: /opt/ml/model if it holds them, else the"
+        help="Folder of photon, proton and sct.safetensors. [default: /opt/ml/model if it holds them, else the"
         " shipped ones]",
     ),
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from beam3r.engine.dose_engine import choose_device
-from beam3r.engine.patient import _check_extent
+from beam3r.engine.patient import check_extent
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
 from beam3r.geometry.regrid import Orientation
@@ -48,7 +48,7 @@ class CtGenerator:
         """HU as int16 on the MR's own grid, and -1024 outside the body."""
         require_mr(mr)
         upright = Orientation(mr.grid).grid
-        _check_extent(np.multiply(upright.shape_zyx[::-1], upright.spacing_xyz_mm))
+        check_extent(np.multiply(upright.shape_zyx[::-1], upright.spacing_xyz_mm))
         model = min(self.models, key=lambda each: each.config.mismatch(upright.spacing_xyz_mm))
         with torch.inference_mode():
             working = WorkingGrid(mr.grid, model.config.voxel_xyz_mm, self.device)

@@ -15,6 +15,7 @@ from beam3r.io.plans import read_plan
 
 HERE = Path(__file__).parent
 MAKER = runpy.run_path(str(HERE / "make_references.py"))
+SCORER = runpy.run_path(str(HERE / "score_references.py"))
 # net_rms, tissue_idd and the error of the total: a little above the shipped weights' scores on these beams.
 LIMITS = {"photon": (0.012, 0.011, 0.01), "proton": (0.0085, 0.007, 0.01)}
 
@@ -44,3 +45,15 @@ def test_proton_range_is_geant4s_within_half_a_millimetre(shipped, energy_mev, g
     engine, block = shipped["proton"], MAKER["BLOCK"]
     (patch,) = engine.maps(engine.prepare(block), [MAKER["block_beamlet"](float(energy_mev))])
     assert MAKER["r80_mm"](patch.expand(block.grid)) == pytest.approx(geant4_mm, abs=0.5)
+
+
+def test_photon_depth_dose_is_geant4s_within_a_per_cent_up_to_20_cm_fields(shipped):
+    ratios = [ratios for _, ratios, _ in SCORER["depth_dose_ratios"](shipped["photon"])]
+    np.testing.assert_allclose(ratios, 1, atol=0.01)
+
+
+@pytest.mark.parametrize("particle", LIMITS)
+def test_a_three_field_plan_passes_gamma_against_geant4(shipped, particle):
+    scores = SCORER["plan_scores"](shipped[particle], [SCORER["GLOBAL"]])
+    assert scores["noise in the target, %"] <= 1.5
+    assert scores[str(SCORER["GLOBAL"])] >= 99
