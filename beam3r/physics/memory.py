@@ -19,7 +19,7 @@ def remembered(method: Callable[..., Result]) -> Callable[..., Result]:
         if torch.is_grad_enabled():
             return method(module, *arguments)
         results: dict[Any, Result] = module.__dict__.setdefault(f"_{method.__name__}_results", {})
-        key = arguments, *((p.data_ptr(), p._version) for p in module.parameters())
+        key = arguments, *((p.data_ptr(), p.is_inference() or p._version) for p in module.parameters())
         if (result := results.get(key)) is None:
             if len(results) >= MOST_RESULTS:
                 results.clear()

@@ -145,6 +145,10 @@ class Trainer:
             raise InputError(
                 f"{path}: this run began with other {', '.join(changed)}; repeat those, or use another folder"
             )
+        if state["model"].keys() != self._parts()["model"].state_dict().keys():
+            raise InputError(
+                f"{path}: another release began this run; continue with --from {self.folder} in a new folder"
+            )
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.step, self.best_loss, self.seconds = state["progress"]

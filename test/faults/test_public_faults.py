@@ -282,7 +282,10 @@ def test_every_gpu_kernel_steps_through_its_volume_in_64_bits(module, tmp_path, 
     for kernel in kernels:
         types = {p.name: p.annotation_type or ("*i32" if p.name == "shifts" else "*fp32") for p in kernel.params}
         switches = [p.name for p in kernel.params if p.is_constexpr]
-        signature, constants = types | dict.fromkeys(switches, "constexpr"), dict.fromkeys(switches, False)
+        signature, constants = (
+            types | dict.fromkeys(switches, "constexpr"),
+            dict.fromkeys(switches, 16 if module == "scan_triton" else False),
+        )
         source = triton.compiler.ASTSource(kernel, signature, constants)
         code = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 86, 32)).asm["ttir"]
         assert re.search(r"arith\.muli.*i64", code) and re.search(r"tt\.addptr.*ptr<f32>.*i64", code)
@@ -290,8 +293,10 @@ def test_every_gpu_kernel_steps_through_its_volume_in_64_bits(module, tmp_path, 
 
 def test_the_engine_waits_for_a_slow_writer(shipped, aim, monkeypatch):
     engine, started = shipped["proton"], []
-    monkeypatch.setattr(engine, "_map", lambda patient, beam, cutoff_gy: started.append(beam))
-    maps = engine.maps(None, [aim("proton", 0)] * 1000)
+    monkeypatch.setattr(engine, "_terms", lambda patient, beams: started.extend(beams) or [([], None)])
+    maps = engine.maps(
+        engine.prepare(Image(Grid((4, 9, 9), (1.0, 1.0, 3.0)), np.zeros((4, 9, 9)))), [aim("proton", 0)] * 1000
+    )
     next(maps)
     time.sleep(0.2)  # time to run ahead, if it could
     assert 1 <= len(started) <= 10

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import beam3r
 from beam3r import cli
+from beam3r.engine import DoseEngine
 from beam3r.geometry.grid import Grid, Image
 
 
@@ -34,8 +36,14 @@ def test_an_energy_from_numpy_gives_the_same_dose(shipped, aim):
 
 
 def test_pytorch_running_out_of_memory_is_one_line(monkeypatch):
-    import torch
-
     monkeypatch.setattr(cli, "app", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(SystemExit, match="out of memory"):
         cli.main([])
+
+
+def test_an_engine_works_inside_a_callers_inference_mode(aim):
+    grid = Grid((10, 30, 30), (2.0, 2.0, 3.0), (-29.0, -29.0, -13.5))
+    with torch.inference_mode():
+        engine = DoseEngine.load("proton", device="cpu")
+        dose = engine.summed(engine.prepare(Image(grid, np.zeros(grid.shape_zyx))), [aim("proton", 0)], [1.0])
+    assert dose.values_zyx.max() > 0
