@@ -23,7 +23,7 @@ sample_ct = runpy.run_path(str(HERE / "make_references.py"))["sample_ct"]
 CENTRE_MM = np.array([57.0, 86.0, -117.0])  # a nodule in the left lung
 RADIUS_MM, SPOT_SPACING_MM = 15.0, 6.0
 GANTRY_DEG = 80.0, 140.0, 200.0
-HISTORIES = {"photon": (160_000_000,), "proton": (1_000_000,) * 6}  # the dose is stored after each round
+HISTORIES = {"photon": (160_000_000,), "proton": (1_000_000,) * 5}  # the dose is stored after each round
 STEPS, LOWEST = 500, 0.05  # of the target's dose: it is stored in this many steps, and as zero below this share
 
 
