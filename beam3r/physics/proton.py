@@ -62,6 +62,7 @@ class _Rays:
 
     traced: Tensor  # see kernels.rays
     profiles: tuple[Tensor, Tensor]  # of the entering fluence along height and z, with peak 1, on the host
+    meets_image: Tensor  # 1 for a slice of the image and almost 0 beyond its ends, on the host
     shares: Tensor  # of the entering fluence, on each ray
     means: Tensor  # of stopping power, WET and scattering in each plane, favouring the rays that go on furthest
 
@@ -193,12 +194,14 @@ class ProtonPhysics(Physics):
     def _rays(self, anatomy: Anatomy, lattice: Lattice, stopping: Tensor, spot_mm: float, curve: BraggCurve) -> _Rays:
         offsets_mm = lattice.height_mm.nodes(HOST), lattice.z_mm(anatomy.grid, HOST)
         across, along = (torch.exp((-0.5 * (offset_mm / spot_mm) ** 2).clamp(min=-20)) for offset_mm in offsets_mm)
-        shares = upload(torch.outer(across / across.sum(), along / along.sum()), anatomy.device)
+        slices = lattice.slices.nodes(HOST)
+        meets_image = ((slices > -0.5) & (slices < anatomy.grid.shape_zyx[0] - 0.5)).float().clamp(min=1e-6)
+        shares = upload(torch.outer(across / across.sum(), meets_image * along / along.sum()), anatomy.device)
         units = lattice.depth_mm.step, self.beam_model.upstream_wet_mm, 1 / STEP_MM, 1 / TISSUE_KNOTS[1]
         traced = trace(stopping, shares, curve.by_wet, self.tissue_properties[1], *units)
         weights = traced[WEIGHT].flatten(1)
         means = (traced[:WEIGHT].flatten(2) * weights).sum(2) / weights.sum(1)
-        return _Rays(traced, (across, along), shares, means)
+        return _Rays(traced, (across, along), meets_image, shares, means)
 
     @remembered
     def _stopping_factors(self) -> Tensor:
@@ -222,6 +225,8 @@ class ProtonPhysics(Physics):
             profiles.append(profile[starts[-1] : int(lit[-1]) + 1])
             padded = upload(nn.functional.pad(profile * (profile > FAINTEST_RAY), (count, count)), device)
             moved.append(padded.unfold(0, count, 1)[(count - shift.T).clamp(0, 2 * count)])
+        # Protons that pass the image's ends meet nothing, and so never scatter into it.
+        profiles[1] = profiles[1] * rays.meets_image[starts[1] : starts[1] + len(profiles[1])]
         fluence, nodes = upload(torch.outer(*profiles), device), shifts + upload(starts, device, shifts.dtype)
         return path_dose(thickness, fluence, nodes, curve.dose_mev_per_mm) / (moved[0].mT @ moved[1] + 1e-8)
 
