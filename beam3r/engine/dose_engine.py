@@ -16,7 +16,7 @@ import torch
 from beam3r.engine.patient import Box, Patient
 from beam3r.engine.resampler import survey
 from beam3r.errors import InputError
-from beam3r.geometry.grid import Grid, Image, Patch, box_at
+from beam3r.geometry.grid import Grid, Image, Patch
 from beam3r.kernels.transfer import download
 from beam3r.nets.bundle import find_bundle, load_bundle
 from beam3r.nets.canvas import Canvas
@@ -83,7 +83,9 @@ class DoseEngine:
     ) -> Iterator[Patch]:
         """Each beam's dose, in order. A voxel keeps its value only if that is above the beam's cutoff."""
         cutoffs_gy = [0.0] * len(beams) if cutoffs_gy is None else cutoffs_gy
-        with closing(self._computed(patient, beams, cutoffs_gy, patient.stored)) as arriving:
+        with closing(
+            self._computed(patient, beams, cutoffs_gy, lambda *map_: patient.stored(patient.cut_dose(*map_)))
+        ) as arriving:
             for patch in arriving:
                 yield patch()
 
@@ -95,14 +97,15 @@ class DoseEngine:
         progress: Callable[[], object] | None = None,
     ) -> Image:
         """The weighted sum of the beams' doses. The maps never leave the device."""
-        total = patient.zeros()
-        with closing(self._computed(patient, beams, [0.0] * len(beams), lambda box: box)) as boxes:
-            for box, weight in zip(boxes, weights, strict=True):
-                if box is not None:
-                    total[box_at(box[0], box[1].shape)].add_(box[1], alpha=weight)
+
+        def weighted(boxes: Iterator[Box | None]) -> Iterator[tuple[Box | None, float]]:
+            for pair in zip(boxes, weights, strict=True):
+                yield pair
                 if progress:
                     progress()
-        return Image(patient.grid, patient.stored(((0, 0, 0), total))().values_zyx)
+
+        with closing(self._computed(patient, beams, [0.0] * len(beams), patient.resampled)) as boxes:
+            return patient.summed(weighted(boxes))
 
     def warm_up(self) -> None:
         """Compile and check every kernel now, so that no job waits for that."""
@@ -128,7 +131,11 @@ class DoseEngine:
         together.wait()
 
     def _computed(
-        self, patient: Patient, beams: Sequence[Beam], cutoffs_gy: Sequence[float], then: Callable[[Box | None], Result]
+        self,
+        patient: Patient,
+        beams: Sequence[Beam],
+        cutoffs_gy: Sequence[float],
+        finish: Callable[[list[Term], float, np.ndarray | None], Result],
     ) -> Generator[Result, None, None]:
         """The workers keep a few maps ahead of the caller. The first map of a batch to be computed does the batch."""
         for beam in beams:
@@ -137,7 +144,7 @@ class DoseEngine:
         @torch.inference_mode()
         def compute(batch: Callable[[], list[Surveyed]], place: int, cutoff_gy: float) -> Result:
             terms, surveyed = batch()[place]
-            return then(patient.cut_dose(terms, cutoff_gy, surveyed))
+            return finish(terms, cutoff_gy, surveyed)
 
         ahead = max(self._workers + 1, min(self._batch, AHEAD_VOXELS // math.prod(patient.grid.shape_zyx)))
         running: deque[Future[Result]] = deque()

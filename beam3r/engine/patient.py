@@ -1,6 +1,6 @@
 """An image made ready for one dose model, and the way from that model's dose back to the image's grid."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from beam3r.engine.resampler import resample
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image, Index, Patch, as_index, box_at
 from beam3r.geometry.regrid import Orientation, regridding
+from beam3r.kernels.accumulate import accumulate
 from beam3r.kernels.transfer import fetch
 from beam3r.nets.model import DoseModel
 from beam3r.physics.tissue import AIR_HU, MAX_HU, body_mask
@@ -54,13 +55,20 @@ class Patient:
         on_model = self._regridding.to_model(torch.from_numpy(quantity).to(device))
         self.anatomy = replace(model.physics.anatomy(on_model, self._regridding.grid), image=upright)
 
-    def dose(self, terms: list[Term], cutoff_gy: float = 0.0, surveyed: np.ndarray | None = None) -> Box | None:
-        """Dose to medium in a box of the image, turned to the nearest LPS axes. Gradients reach the terms."""
+    def resampled(self, terms: list[Term], cutoff_gy: float = 0.0, surveyed: np.ndarray | None = None) -> Box | None:
+        """The model's dose in a box of the image, turned to the nearest LPS axes. Gradients reach the terms."""
         found = resample(terms, self._regridding.grid, FLOOR_SHARE * cutoff_gy, surveyed) if terms else None
         if found is None:
             return None
         start, values = self._regridding.to_image(*found)
-        return as_index(np.add(start, self._start)), values.mul_(self._medium[box_at(start, values.shape)])
+        return as_index(np.add(start, self._start)), values
+
+    def dose(self, terms: list[Term], cutoff_gy: float = 0.0, surveyed: np.ndarray | None = None) -> Box | None:
+        """The same as dose to medium, and zero outside the body."""
+        if found := self.resampled(terms, cutoff_gy, surveyed):
+            start, values = found
+            values.mul_(self._medium[box_at(as_index(np.subtract(start, self._start)), values.shape)])
+        return found
 
     def cut_dose(self, terms: list[Term], cutoff_gy: float = 0.0, surveyed: np.ndarray | None = None) -> Box | None:
         """The same, and zero unless above the cutoff as a float64."""
@@ -78,9 +86,14 @@ class Patient:
         start, values = box[0], fetch(box[1])
         return lambda: Patch(*self._orientation.to_stored(start, values()))
 
-    def zeros(self) -> Tensor:
-        """The whole image, turned as `dose` is."""
-        return self._medium.new_zeros(self._orientation.grid.shape_zyx)
+    def summed(self, weighted: Iterable[tuple[Box | None, float]]) -> Image:
+        """The sum of `resampled` maps. The factor to dose to medium is the same for all, so it is applied once."""
+        total = self._medium.new_zeros(self._orientation.grid.shape_zyx)
+        for box, weight in weighted:
+            if box is not None:
+                accumulate(total, box[1], box[0], weight)
+        total[box_at(self._start, self._medium.shape)].mul_(self._medium)
+        return Image(self.grid, self.stored(((0, 0, 0), total))().values_zyx)
 
     def upright(self, values_zyx: np.ndarray) -> np.ndarray:
         """Values on the image's grid, turned as `dose` is."""

@@ -3,6 +3,7 @@ import pytest
 import torch
 from scipy import ndimage
 
+from beam3r.kernels.accumulate import accumulate
 from beam3r.kernels.fan import fan_depth
 from beam3r.kernels.packing import corrected, mirror, pack
 from beam3r.kernels.paths import path_dose
@@ -21,6 +22,7 @@ CASES = {
     "slices": (to_slices, to_slices.example),
     "rays": (trace, trace.example),
     "refine": (refined, refined.example),
+    "accumulate": (accumulate, accumulate.example),
     "fan": (fan_depth, fan_depth.example),
     "paths": (path_dose, path_dose.example),
     **{f"sweep along {axis}": (sweep, lambda axis=axis: sweep.example(axis)) for axis in range(3)},

@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 MAKER = runpy.run_path(str(HERE / "make_references.py"))
 SCORER = runpy.run_path(str(HERE / "score_references.py"))
 # net_rms, tissue_idd and the error of the total: a little above the shipped weights' scores on these beams.
-LIMITS = {"photon": (0.012, 0.011, 0.01), "proton": (0.0085, 0.007, 0.01)}
+LIMITS = {"photon": (0.007, 0.007, 0.01), "proton": (0.0085, 0.007, 0.01)}
 
 
 def mean_scores(engine, particle):
