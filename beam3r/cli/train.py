@@ -98,7 +98,8 @@ def train(
     if not (find_spec("accelerate") and find_spec("tensorboard")):
         raise InputError("training needs the train extra: pip install '.[train]'")
 
-    import torch
+    # Optimisers import this. Imported after the processes have joined, it keeps their threads alive, to abort at exit.
+    import torch._dynamo
     from accelerate import Accelerator
 
     from beam3r.regions import region_named

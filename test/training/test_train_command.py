@@ -17,8 +17,9 @@ events = pytest.importorskip("tensorboard.backend.event_processing.event_accumul
 
 PAPER = {"preset": PresetName.PAPER, "nodes": (24, 16, 16), "batch": 1}
 # Accelerate joins a group that exists. Meeting through a file keeps every socket on the loopback interface.
+# As in the command itself, torch._dynamo must be imported before the group is made.
 JOIN_AND_TRAIN = """
-import os, sys, torch.distributed, beam3r.cli
+import os, sys, torch._dynamo, torch.distributed, beam3r.cli
 torch.distributed.init_process_group("gloo", sys.argv[1], rank=int(os.environ["RANK"]), world_size=2)
 beam3r.cli.main(sys.argv[2:])
 """
