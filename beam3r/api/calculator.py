@@ -202,6 +202,7 @@ class DoseCalculator:
         self, plan: Plan, weights: list[float], paths: list[Path], columns: Columns | None, progress: Progress
     ) -> Image:
         from beam3r.io.doses import write_maps_and_sum
+        from beam3r.io.runs import Runs
 
         engine, patient = self._prepare(plan)
         with progress(len(weights)) as advance:
@@ -214,7 +215,7 @@ class DoseCalculator:
                     return write_maps_and_sum(patches, self._grid, paths, weights, advance)
                 total_zyx = np.zeros(self._grid.shape_zyx, np.float32)
                 for patch, weight in zip(patches, weights, strict=True):
-                    total_zyx[patch.box] += np.float32(weight) * patch.values_zyx
+                    Runs.of(patch, self._grid).add_to(total_zyx, weight)
                     advance()
                 return Image(self._grid, total_zyx)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from beam3r.engine.resampler import resample
 from beam3r.errors import InputError
-from beam3r.geometry.grid import Image, Index, Patch, as_index, box_at
+from beam3r.geometry.grid import Grid, Image, Index, Patch, as_index, box_at
 from beam3r.geometry.regrid import Orientation, regridding
 from beam3r.kernels.accumulate import accumulate
 from beam3r.kernels.transfer import fetch
@@ -36,7 +36,7 @@ class Patient:
     def __init__(self, ct: Image, model: DoseModel, device: torch.device) -> None:
         self.grid, self._orientation = ct.grid, Orientation(ct.grid)
         upright = self._orientation.grid
-        check_extent(np.multiply(upright.shape_zyx[::-1], upright.spacing_xyz_mm))
+        check_extent(upright)
         hu = self._orientation.from_stored(ct.values_zyx)
         box = _bounds(hu) if model.physics.crops_image else (slice(0, None),) * 3
         self._start = as_index([axis.start for axis in box])
@@ -100,7 +100,8 @@ class Patient:
         return self._orientation.from_stored(values_zyx)
 
 
-def check_extent(size_xyz_mm: np.ndarray) -> None:
+def check_extent(upright: Grid) -> None:
+    size_xyz_mm = np.multiply(upright.shape_zyx[::-1], upright.spacing_xyz_mm)
     size = " x ".join(f"{length:.4g}" for length in size_xyz_mm)
     if (size_xyz_mm > [LARGEST_IN_PLANE_MM, LARGEST_IN_PLANE_MM, LARGEST_LENGTH_MM]).any():
         limit = f"{LARGEST_IN_PLANE_MM:g} x {LARGEST_IN_PLANE_MM:g} x {LARGEST_LENGTH_MM:g}"

@@ -48,7 +48,7 @@ class CtGenerator:
         """HU as int16 on the MR's own grid, and -1024 outside the body."""
         require_mr(mr)
         upright = Orientation(mr.grid).grid
-        check_extent(np.multiply(upright.shape_zyx[::-1], upright.spacing_xyz_mm))
+        check_extent(upright)
         model = min(self.models, key=lambda each: each.config.mismatch(upright.spacing_xyz_mm))
         with torch.inference_mode():
             working = WorkingGrid(mr.grid, model.config.voxel_xyz_mm, self.device)
