@@ -9,6 +9,7 @@ from torch import Tensor
 
 from beam3r.engine.resampler import resample
 from beam3r.errors import InputError
+from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid, Image, Index, Patch, as_index, box_at
 from beam3r.geometry.regrid import Orientation, regridding
 from beam3r.kernels.accumulate import accumulate
@@ -24,21 +25,15 @@ SMALLEST_IN_PLANE_MM = 8.0
 FLOOR_SHARE = 0.8  # of a cutoff; dose to medium and regridding can raise a value a little
 
 
-def _bounds(hu_zyx: np.ndarray) -> tuple[slice, ...]:
-    """The box around everything above -1024 HU, or all of an empty image."""
-    shadow = hu_zyx.max(axis=0)
-    lines = hu_zyx.max(axis=(1, 2)), shadow.max(axis=1), shadow.max(axis=0)
-    found = (np.flatnonzero(line > AIR_HU) for line in lines)
-    return tuple(slice(int(index[0]), int(index[-1]) + 1) if len(index) else slice(0, None) for index in found)
-
-
 class Patient:
     def __init__(self, ct: Image, model: DoseModel, device: torch.device) -> None:
         self.grid, self._orientation = ct.grid, Orientation(ct.grid)
         upright = self._orientation.grid
         check_extent(upright)
         hu = self._orientation.from_stored(ct.values_zyx)
-        box = _bounds(hu) if model.physics.crops_image else (slice(0, None),) * 3
+        box = bounding_box(hu, above=AIR_HU)
+        if not (model.physics.crops_image and hu[box].size):
+            box = (slice(0, None),) * 3
         self._start = as_index([axis.start for axis in box])
         self._regridding = regridding(
             upright.crop(self._start, as_index(hu[box].shape)), model.config.lattice.voxel_xyz_mm

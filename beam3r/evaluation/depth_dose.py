@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import ndimage
 
-from beam3r.evaluation.boxes import bounding_box
+from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid
 
 ALIGNED = 1e-6  # image headers round their direction cosines

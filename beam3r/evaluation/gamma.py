@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from beam3r.errors import InputError
-from beam3r.evaluation.boxes import bounding_box
+from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid
 
 # A match beyond the distance criterion cannot pass, so this gives the rate of the challenge's limit of 2, sooner.

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import ndimage
 
 from beam3r.errors import InputError
-from beam3r.evaluation.boxes import bounding_box
 from beam3r.evaluation.depth_dose import depth_dose, idd_distance
+from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid
 from beam3r.plan.beams import Beam, Beamlet
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from beam3r.errors import InputError
+from beam3r.geometry.boxes import Box, bounding_box
 from beam3r.geometry.grid import Vector
 from beam3r.physics.tissue import fill_slices
 
@@ -55,11 +56,6 @@ def find_body(signal_zyx: Tensor, spacing_xyz_mm: Vector) -> tuple[Tensor, float
     return body, bright
 
 
-def bounds(body_zyx: Tensor, margin: int = 0) -> tuple[slice, ...]:
-    """The box around a mask that is not empty, with a margin in plane."""
-    shadow = body_zyx.amax(0)
-    lines = body_zyx.amax((1, 2)), shadow.amax(1), shadow.amax(0)
-    return tuple(
-        slice(max(int(line.nonzero().min()) - extra, 0), min(int(line.nonzero().max()) + 1 + extra, len(line)))
-        for line, extra in zip(lines, (0, margin, margin), strict=True)
-    )
+def bounds(body_zyx: Tensor, margin: int = 0) -> Box:
+    """The box around a mask, with a margin in plane."""
+    return bounding_box(body_zyx.cpu().numpy(), (0, margin, margin))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from beam3r.evaluation.boxes import bounding_box
+from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid, Image, as_index, as_vector
 
 MAX_SMOOTH_VOXELS = 6_000_000
