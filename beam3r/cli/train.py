@@ -116,7 +116,8 @@ def train(
     training, held_out = split[0], find([validation]) if validation else split[1]
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
-    accelerator = Accelerator(log_with="tensorboard", project_dir=str(output))
+    # Unless it is told that they are on the CPU, a launcher's processes each run alone, and write over each other.
+    accelerator = Accelerator(cpu=not torch.cuda.is_available(), log_with="tensorboard", project_dir=str(output))
 
     def recipe_with(default_batch: int, default_rate: float) -> recipes.Recipe:
         rate = default_rate if learning_rate is None else learning_rate

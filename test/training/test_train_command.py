@@ -138,7 +138,7 @@ def test_two_processes_give_the_weights_of_one(proton_labels, tmp_path, monkeypa
 
     command = [sys.executable, "-c", JOIN_AND_TRAIN, (tmp_path / "meeting").as_uri()]
     command += ["train", proton_labels, "-o", two, "--steps", "4", "--batch", "3"]
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     shared |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     processes = [subprocess.Popen(command, env=os.environ | shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
     try:
