@@ -56,6 +56,15 @@ def find_body(signal_zyx: Tensor, spacing_xyz_mm: Vector) -> tuple[Tensor, float
     return body, bright
 
 
+def grown(mask_zyx: Tensor, voxels: int) -> Tensor:
+    """In plane, by a square."""
+    for axis in (1, 2) * voxels:
+        source, mask_zyx, count = mask_zyx, mask_zyx.clone(), mask_zyx.shape[axis] - 1
+        for start in 0, 1:
+            mask_zyx.narrow(axis, start, count).logical_or_(source.narrow(axis, 1 - start, count))
+    return mask_zyx
+
+
 def bounds(body_zyx: Tensor, margin: int = 0) -> Box:
     """The box around a mask, with a margin in plane."""
     return bounding_box(body_zyx.cpu().numpy(), (0, margin, margin))

@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from beam3r.engine.dose_engine import choose_device
 from beam3r.engine.patient import check_extent
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
 from beam3r.geometry.regrid import Orientation
-from beam3r.mr.body import bounds, enclose, find_body
+from beam3r.mr.body import bounds, enclose, find_body, grown
 from beam3r.mr.bundles import find_generators, generators_by_region, load_generator
 from beam3r.mr.field_of_view import continued, meaning_of_zeros
 from beam3r.mr.intensity import magnitude, require_mr
@@ -25,7 +24,8 @@ from beam3r.regions import region_named
 
 SKIN_HU = -500
 BODY_HU = (-1000, 3000)  # above -1024, so that gas keeps its dose
-MARGIN_VOXELS = 6
+SKIN_VOXELS = 2  # the dermis is dark, so the patient can reach beyond what a threshold finds
+MARGIN_VOXELS = 4
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,8 @@ class CtGenerator:
             hu, body = _trimmed(hu, rough[box] & (signal[box] > 0), working.grid)
             image_box, above_air = working.upright_box(box, hu - AIR_HU)
             if masked:  # the mask is the outline that dose is wanted in; only its holes need the generator's
-                outside = (upright_signal[image_box] == 0) & (working.upright_box(box, _eroded(body))[1] < 0.5)
+                inner = working.upright_box(box, (~grown(~body, 1)).float())[1]
+                outside = (upright_signal[image_box] == 0) & (inner < 0.5)
             else:  # drawn on the image's own grid, which places the skin within a working voxel
                 filled_hu = hu.masked_fill(body & (hu <= SKIN_HU), 0)
                 outside = working.upright_box(box, filled_hu - AIR_HU)[1] <= SKIN_HU - AIR_HU
@@ -104,12 +105,7 @@ def signal_and_body(signal_zyx: Tensor, grid: Grid) -> tuple[Tensor, Tensor, boo
     if zeros == "unscanned":
         signal_zyx = continued(signal_zyx, grid.spacing_xyz_mm[2])
         body, _ = find_body(signal_zyx, grid.spacing_xyz_mm)
-    return signal_zyx, body, zeros == "mask"
-
-
-def _eroded(body_zyx: Tensor) -> Tensor:
-    """By a voxel in plane, but not from the faces of the volume."""
-    return 1 - functional.max_pool2d((~body_zyx).float(), 3, 1, 1)
+    return signal_zyx, grown(body, SKIN_VOXELS), zeros == "mask"
 
 
 def _trimmed(hu_zyx: Tensor, possible_zyx: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:

@@ -11,9 +11,9 @@ THICK_AXES, THICK_SHARES = (0, 1, 2, None), (0.27, 0.1, 0.02, 0.61)
 
 
 def acquire(signal_zyx: Tensor, body_zyx: Tensor, at: Sampling, rng: np.random.Generator, harm: float = 1.0) -> Tensor:
-    """The magnitude image. `body_zyx` runs from 0 to 1. `harm` scales the artefacts, for an image that has its own."""
+    """The magnitude image. `body_zyx` runs from 0 to 1. `harm` scales most artefacts, for an image with its own."""
     shading = at.field(rng, rng.uniform(90, 300)) * (harm * rng.uniform(0, 0.3))
-    if rng.random() < 0.4 * harm:  # surface coils see less of the middle
+    if rng.random() < 0.4:  # surface coils see less of the middle
         shading -= rng.uniform(0.3, 1.3) * ramp(at.blur(body_zyx, 40.0), 0.55, 1.0)
     signal = signal_zyx * shading.exp_()
     if rng.random() < 0.35 * harm:  # balanced SSFP is dark wherever the off-resonance phase passes an odd half turn

@@ -15,6 +15,8 @@ from beam3r.training.sct_subjects import Volumes
 NARROW_PIXELS = 128  # limbs and crops, but no trunk
 REAL_HARM = 0.35  # a real MR has artefacts already
 MIRRORED_SHARE = 0.35  # the liver's side is a clue worth keeping
+SHIFTS = 4  # of each slice's CT, in opposite pairs; one alone would make the gradient noisy
+TISSUE_HU = -175
 LUNG_SPREAD = 0.2  # of the logarithm of its density, as from breathing in to breathing out
 
 
@@ -27,7 +29,7 @@ def draw_slab(
 ) -> tuple[Tensor, Tensor]:
     """The MR's context slices in units of bright tissue, and HU. A narrow subject is drawn twice, side by side.
 
-    `shift_mm` is the standard deviation of a registration error that is added between the two.
+    The HU come `SHIFTS` times over, each with a registration error whose deviation along every axis is `shift_mm`.
     """
     copies = 1 if volumes.hu_zyx[volumes.box].shape[2] > NARROW_PIXELS else 2
     part_yx = shape_yx[0], shape_yx[1] // copies
@@ -54,14 +56,16 @@ def _draw(
 
     target = Sampling.of(slices_mm, shape_yx, pixel_mm)
     points = _warp(source, target, rng)
-    shift = torch.from_numpy(rng.normal(0, shift_mm, 2) / (pixel_mm / 2) / hu.shape[:0:-1]).float()
-    above_air = _read(hu[middle, None] - AIR_HU, points + shift, "bicubic")[0].clamp_(min=0)
+    above_air = _read(hu[middle, None] - AIR_HU, points, "bicubic").clamp_(min=0).repeat(SHIFTS, 1, 1)
+    if shift_mm:  # within tissue only, for the skin is where the MR shows it
+        shifted = _shifted(volumes, depth[middle], points, rng.normal(0, shift_mm, (SHIFTS // 2, 3)))
+        above_air = torch.where(shifted.minimum(above_air) > TISSUE_HU - AIR_HU, shifted, above_air)
     signal, body = _read(signal, points, "bicubic").clamp_(min=0), _read(body, points, "bilinear")
     signal = acquire(signal, body, target, rng, 1.0 if volumes.signal_zyx is None else REAL_HARM)
     if rng.random() < 0.2:  # the field of view ends, perhaps within the patient
         for axis, count in enumerate(shape_yx):
             low, high = (int(rng.uniform(-0.25, 0.25) * count) for _ in range(2))
-            for values in signal.movedim(axis + 1, 0), above_air.movedim(axis, 0):
+            for values in signal.movedim(axis + 1, 0), above_air.movedim(axis + 1, 0):
                 values[: max(low, 0)] = values[count - max(high, 0) :] = 0
     if volumes.signal_zyx is None:  # as the generator will scale it, give or take what the other slices would change
         inside = signal[middle, ::3, ::3][body[middle, ::3, ::3] > 0.5]
@@ -72,13 +76,22 @@ def _draw(
 def _bent_slices(volumes: Volumes, at: Sampling, rng: np.random.Generator) -> Tensor:
     """The fractional slice of each voxel of a tilted and bent slab. It stops at the ends, as the generator's does."""
     slices_mm, y_mm, x_mm = at.axes_mm
-    count = len(volumes.hu_zyx[volumes.box])
+    count, weights = len(volumes.slice_weights), volumes.slice_weights
     surface_mm = Sampling((slices_mm[:1], y_mm, x_mm)).field(rng, 120) * rng.uniform(0, 7)
     surface_mm += rng.normal(0, 0.1) * (y_mm - y_mm.mean())[:, None] + rng.normal(0, 0.05) * (x_mm - x_mm.mean())
     if rng.random() < 0.08:  # the first or last slices of an image
         slices_mm = slices_mm.clamp(min=0) if rng.random() < 0.5 else slices_mm.clamp(max=0)
-    depth = (surface_mm + slices_mm[:, None, None]) / volumes.grid.spacing_xyz_mm[2] + rng.uniform(0, count - 1)
-    return depth.clamp_(0, count - 1)
+    centre = rng.choice(count, p=weights / weights.sum()) + rng.uniform(-0.5, 0.5)
+    return ((surface_mm + slices_mm[:, None, None]) / volumes.grid.spacing_xyz_mm[2] + centre).clamp_(0, count - 1)
+
+
+def _shifted(volumes: Volumes, depth_yx: Tensor, points: Tensor, shifts_xyz_mm: np.ndarray) -> Tensor:
+    """A slice's HU above air, moved by each shift and by its opposite."""
+    hu = volumes.hu_zyx[volumes.box]
+    voxels = torch.from_numpy(np.vstack([shifts_xyz_mm, -shifts_xyz_mm]) / volumes.grid.spacing_xyz_mm).float()
+    planes = _slices(hu, (depth_yx + voxels[:, 2, None, None]).clamp_(0, len(hu) - 1)) - AIR_HU
+    points = points + 2 * voxels[:, None, None, :2] / torch.tensor(hu.shape[:0:-1])
+    return functional.grid_sample(planes[:, None], points, align_corners=True)[:, 0]
 
 
 def _slices(values_zyx: Tensor, depth: Tensor) -> Tensor:

@@ -3,19 +3,19 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image, Vector, as_vector
 from beam3r.geometry.regrid import Orientation
 from beam3r.io.files import naming
 from beam3r.io.images import FORMATS, read_ct, read_on_grid
-from beam3r.mr.body import bounds, enclose
+from beam3r.mr.body import bounds, enclose, grown
 from beam3r.mr.generator import BODY_HU, SKIN_HU, signal_and_body
 from beam3r.mr.intensity import magnitude, require_mr
 from beam3r.mr.working_grid import WorkingGrid
@@ -26,6 +26,8 @@ from beam3r.simulation.mr_contrast import find_parts
 DATA_SET_REGIONS = {"TH": "thorax", "AB": "abdomen"}  # as in the names 1THB017 and 1ABB041
 PUBLISHED_BODY_HU = -850
 MARGIN_VOXELS = 4
+SPONGY_HU = (150, 600)
+LEAST_WEIGHT_MM2, MOST_SPONGY_MM2 = 200.0, 3000.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,15 @@ class Volumes:
     box: tuple[slice, ...]  # around the body
     signal_zyx: Tensor | None  # the MR in half precision, in units of bright tissue
     parts_zyx: Tensor | None  # what simulating an MR needs, if there is none
+
+    @cached_property
+    def slice_weights(self) -> np.ndarray:
+        """How often to draw each slice of the box. A pair's go by their spongy bone, since a limb's shaft repeats."""
+        hu = self.hu_zyx[self.box]
+        if self.signal_zyx is None:
+            return np.ones(len(hu))
+        pixels = ((hu > SPONGY_HU[0]) & (hu < SPONGY_HU[1])).sum((1, 2)).numpy()
+        return LEAST_WEIGHT_MM2 + np.minimum(pixels * np.prod(self.grid.spacing_xyz_mm[:2]), MOST_SPONGY_MM2)
 
 
 def find_subjects(places: Sequence[Path], region: str | None) -> list[Subject]:
@@ -116,7 +127,7 @@ def load_volumes(subject: Subject, voxel_xyz_mm: Vector) -> Volumes:
     kept = body
     if signal is None:
         # The skin keeps its partial volume, or deforming would thin it.
-        kept = body | (functional.max_pool2d(body.float(), 3, 1, 1).bool() & (hu <= SKIN_HU))
+        kept = body | (grown(body, 1) & (hu <= SKIN_HU))
         parts = torch.zeros(body.shape, dtype=torch.uint8)
         box = bounds(body, 1)
         parts[box] = torch.from_numpy(find_parts(hu[box].numpy(), body[box].numpy(), spacing_mm))

@@ -28,11 +28,11 @@ from beam3r.training.soap import Soap
 from beam3r.training.task import has_bfloat16
 
 SUBJECTS_IN_MEMORY = 64
-SLABS, REAL_SLABS = 8, 3  # in a sample of the lean preset; all are real if there are only pairs
+SLABS, REAL_SLABS = 8, 4  # in a sample of the lean preset; all are real if there are only pairs
 PLANES_YX = (128, 128), (128, 160), (128, 192), (160, 192)
 BONE_WEIGHT, REGION_WEIGHT, REGION_PIXELS = 1.0, 0.5, 8
 LOSS_FLOOR = 0.02
-MISREGISTRATION_MM = 2.0
+MISREGISTRATION_MM = 4.0
 PUBLISHED_DECAY = 1e-4
 
 
@@ -60,8 +60,8 @@ class _SctTask(ABC):
         self._volumes = lru_cache(SUBJECTS_IN_MEMORY)(lambda subject: load_volumes(subject, self._config.voxel_xyz_mm))
         self.sample_count, self.validation_count = len(training), len(held_out)
         self._set_up(recipe)
-        for subject in (*held_out, *training):  # a bad file must not end a run hours in
-            self._volumes(subject)
+        # Everything is read now, for a bad file must not end a run hours in.
+        self._weights = {subject: self._volumes(subject).slice_weights.mean() for subject in (*held_out, *training)}
         self.parameters = dict(self.model.named_parameters())
         names = "\n".join(subject.patient for subject in (*training, *held_out))
         self.identity: dict[str, Any] = asdict(self._config) | {
@@ -116,7 +116,7 @@ class LeanSctTask(_SctTask):
     def loss(self, index: int, rng: np.random.Generator) -> Tensor:
         """Each step mixes several patients, so they are drawn here and not by `index`."""
         shape_yx = PLANES_YX[rng.integers(len(PLANES_YX))]
-        subjects = [pool[rng.integers(len(pool))] for pool in self._pools]
+        subjects = [self._draw_subject(pool, rng) for pool in self._pools]
         slabs = [
             draw_slab(self._volumes(subject), self._config, shape_yx, rng, 0.0 if trusted else MISREGISTRATION_MM)
             for subject, trusted in zip(subjects, self._trusted, strict=True)
@@ -126,14 +126,18 @@ class LeanSctTask(_SctTask):
             self._generator.eval()
         with self._autocast():
             output = self._generator(signal)
-        error = (self._generator.to_hu(output) - hu[:, None]) / self._config.hu_std
+        error = (self._generator.to_hu(output) - hu) / self._config.hu_std
         # Plain errors would fit medians, which lose thin bone and shorten every path. Dose follows local means.
-        bone = (ramp(hu[:, None], 100, 300) * error.abs()).mean((1, 2, 3))
+        bone = (ramp(hu, 100, 300) * error.abs()).mean((1, 2, 3))
         regions = functional.avg_pool2d(error, REGION_PIXELS).abs().mean((1, 2, 3))
         each = error.abs().mean((1, 2, 3)) + error.new_tensor(self._trusted) * (
             BONE_WEIGHT * bone + REGION_WEIGHT * regions
         )
         return (each + LOSS_FLOOR).sqrt().mean()  # the root keeps the worst images from drowning out the usual ones
+
+    def _draw_subject(self, pool: list[Subject], rng: np.random.Generator) -> Subject:
+        weights = np.array([self._weights[subject] for subject in pool])
+        return pool[rng.choice(len(pool), p=weights / weights.sum())]
 
 
 class PaperSctTask(_SctTask):
