@@ -3,11 +3,12 @@
     python test/gpu_check.py [--device cuda] [--maps N]
 
 It needs torch, Triton, NumPy, SciPy and safetensors. Numba adds the CPU twins, and with isal the stack writer.
-The exit status is 1 if any check fails.
+MONAI adds the synthetic CT. The exit status is 1 if any check fails.
 """
 
 import argparse
 import logging
+import runpy
 import sys
 import tempfile
 import time
@@ -19,8 +20,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs without installing
 
+from beam3r.devices import choose_device
 from beam3r.engine import DoseEngine
-from beam3r.engine.dose_engine import choose_device
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
 from beam3r.kernels.dispatch import TOLERANCE, Operation
@@ -32,6 +33,7 @@ from beam3r.kernels.scan import scanned
 from beam3r.kernels.slices import to_slices
 from beam3r.kernels.spline import sample
 from beam3r.kernels.sweep import sweep
+from beam3r.mr import CtGenerator
 from beam3r.plan.beam_model import challenge_beam_models
 from beam3r.plan.beams import Beamlet, ControlPoint
 
@@ -41,6 +43,7 @@ COMPARED_MAPS = 4
 DOSE_TOLERANCE = (
     2e-3  # relative norm; the network runs in half precision, and rounding can move a proton path by one node
 )
+HU_TOLERANCE = 2.0  # mean, in the body; cuDNN convolves in TF32
 TIMING_S = 0.3
 
 
@@ -185,6 +188,19 @@ def time_job(engine, ct, beams):
         job("engine and writer, second job", lambda patch: writer.append(Runs.of(patch, ct.grid)))
 
 
+def check_generator(particle, ct, device):
+    simulate = runpy.run_path(Path(__file__).parent / "support/bssfp.py")["simulate"]
+    mr = Image(ct.grid, simulate(ct.values_zyx, ct.grid.spacing_xyz_mm))
+    generator = CtGenerator.load(device=str(device))
+    generator.warm_up()
+    for image in "first", "second":
+        started = now(device)
+        found = generator(mr).values_zyx
+        print(f"time synthetic CT on the {particle} grid, {image} image: {now(device) - started:.2f} s", flush=True)
+    difference = np.abs(found - CtGenerator.load(device="cpu")(mr).values_zyx)[ct.values_zyx > -1024].mean()
+    return verdict(f"{particle} synthetic CT", difference, HU_TOLERANCE, "HU from the CPU's")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda", help="cpu, cuda or cuda:N (default: cuda)")
@@ -217,6 +233,10 @@ def main():
             print(f"{'ok  ' if passed[-1] else 'FAIL'} {len(engine.canvas.graphs)} CUDA graphs")
         time_job(engine, ct, beams)
         passed.append(check_dose(engine, ct, beams))
+        if find_spec("monai"):
+            passed.append(check_generator(particle, ct, device))
+        else:
+            print("skip the synthetic CT: it needs MONAI")
     if device.type == "cuda":
         print(f"peak GPU memory: {torch.cuda.max_memory_allocated(device) / 2**20:.0f} MiB")
     return 0 if all(passed) else 1

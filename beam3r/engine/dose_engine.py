@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from beam3r.devices import choose_device
 from beam3r.engine.patient import Box, Patient
 from beam3r.engine.resampler import survey
 from beam3r.errors import InputError
@@ -31,14 +32,6 @@ Surveyed = tuple[list[Term], np.ndarray | None]
 MOST_WORKERS = 8  # each holds one map's working memory
 GPU_BATCH = {"photon": 8, "proton": 14}  # typical maps that fill a canvas
 AHEAD_VOXELS = 2**28  # bounds the finished maps that wait for the caller, even if each fills the image
-
-
-def choose_device(name: str | None) -> torch.device:
-    gpus = torch.cuda.device_count()
-    known = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    if name is not None and name not in known:
-        raise InputError(f"device: this machine has {', '.join(known)}; got {name}")
-    return torch.device(name or ("cuda" if gpus else "cpu"))
 
 
 class DoseEngine:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from beam3r.engine.resampler import resample
-from beam3r.errors import InputError
 from beam3r.geometry.boxes import bounding_box
-from beam3r.geometry.grid import Grid, Image, Index, Patch, as_index, box_at
+from beam3r.geometry.extent import check_extent
+from beam3r.geometry.grid import Image, Index, Patch, as_index, box_at
 from beam3r.geometry.regrid import Orientation, regridding
 from beam3r.kernels.accumulate import accumulate
 from beam3r.kernels.transfer import fetch
@@ -20,8 +20,6 @@ from beam3r.physics.view import Term
 
 Box = tuple[Index, Tensor]  # its first voxel, and its values
 
-LARGEST_IN_PLANE_MM, LARGEST_LENGTH_MM = 1000.0, 2200.0
-SMALLEST_IN_PLANE_MM = 8.0
 FLOOR_SHARE = 0.8  # of a cutoff; dose to medium and regridding can raise a value a little
 
 
@@ -93,13 +91,3 @@ class Patient:
     def upright(self, values_zyx: np.ndarray) -> np.ndarray:
         """Values on the image's grid, turned as `dose` is."""
         return self._orientation.from_stored(values_zyx)
-
-
-def check_extent(upright: Grid) -> None:
-    size_xyz_mm = np.multiply(upright.shape_zyx[::-1], upright.spacing_xyz_mm)
-    size = " x ".join(f"{length:.4g}" for length in size_xyz_mm)
-    if (size_xyz_mm > [LARGEST_IN_PLANE_MM, LARGEST_IN_PLANE_MM, LARGEST_LENGTH_MM]).any():
-        limit = f"{LARGEST_IN_PLANE_MM:g} x {LARGEST_IN_PLANE_MM:g} x {LARGEST_LENGTH_MM:g}"
-        raise InputError(f"spacing: the image covers {size} mm; the limit is {limit} mm")
-    if size_xyz_mm[:2].min() < SMALLEST_IN_PLANE_MM:
-        raise InputError(f"spacing: the image covers only {size} mm; is its spacing in millimetres?")

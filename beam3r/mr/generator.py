@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from beam3r.engine.dose_engine import choose_device
-from beam3r.engine.patient import check_extent
+from beam3r.devices import choose_device
 from beam3r.errors import InputError
+from beam3r.geometry.extent import check_extent
 from beam3r.geometry.grid import Grid, Image
 from beam3r.geometry.regrid import Orientation
 from beam3r.mr.body import bounds, enclose, find_body, grown
@@ -22,7 +22,7 @@ from beam3r.mr.working_grid import WorkingGrid
 from beam3r.physics.tissue import AIR_HU
 from beam3r.regions import region_named
 
-SKIN_HU = -500
+SKIN_HU, FAT_HU = -500, -100
 BODY_HU = (-1000, 3000)  # above -1024, so that gas keeps its dose
 SKIN_VOXELS = 2  # the dermis is dark, so the patient can reach beyond what a threshold finds
 MARGIN_VOXELS = 4
@@ -59,13 +59,16 @@ class CtGenerator:
             if not hu.sum().isfinite():
                 raise InputError("the generator's weights gave HU that are not finite")
             hu, body = _trimmed(hu, rough[box] & (signal[box] > 0), working.grid)
-            image_box, above_air = working.upright_box(box, hu - AIR_HU)
+            rim = grown(~body, 1)
             if masked:  # the mask is the outline that dose is wanted in; only its holes need the generator's
-                inner = working.upright_box(box, (~grown(~body, 1)).float())[1]
+                image_box, inner = working.upright_box(box, (~rim).float())
                 outside = (upright_signal[image_box] == 0) & (inner < 0.5)
             else:  # drawn on the image's own grid, which places the skin within a working voxel
-                filled_hu = hu.masked_fill(body & (hu <= SKIN_HU), 0)
-                outside = working.upright_box(box, filled_hu - AIR_HU)[1] <= SKIN_HU - AIR_HU
+                image_box, solid = working.upright_box(box, hu.masked_fill(body & (hu <= SKIN_HU), 0) - AIR_HU)
+                outside = solid <= SKIN_HU - AIR_HU
+                # Voxels under half full become air, so those over half must become whole, or every path is short.
+                hu = hu.masked_fill(rim & (hu < FAT_HU), FAT_HU)
+            above_air = working.upright_box(box, hu - AIR_HU)[1]
             whole_hu = above_air.add_(AIR_HU).clamp_(*BODY_HU).round_().short().masked_fill_(outside, AIR_HU)
             return Image(mr.grid, working.to_image(image_box, whole_hu, AIR_HU))
 

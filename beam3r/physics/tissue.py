@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from scipy import ndimage
 
+from beam3r.geometry.boxes import bounding_box
 from beam3r.paths import RESOURCES
 
 AIR_HU = -1024
@@ -61,10 +62,11 @@ def tissues() -> Tissues:
 
 def fill_slices(mask_zyx: np.ndarray) -> np.ndarray:
     """Fill the holes of each slice. Labelling the background is much faster than SciPy's repeated dilation."""
-    filled = np.empty_like(mask_zyx)
-    for z, plane in enumerate(mask_zyx):
-        background, _ = ndimage.label(np.pad(~plane, 1, constant_values=True))
-        filled[z] = background[1:-1, 1:-1] != background[0, 0]
+    filled, box = np.zeros_like(mask_zyx), bounding_box(mask_zyx)
+    framed = np.pad(~mask_zyx[box], [(0, 0), (1, 1), (1, 1)], constant_values=True)
+    for plane, gaps in zip(filled[box], framed, strict=True):
+        background, _ = ndimage.label(gaps)
+        plane[:] = background[1:-1, 1:-1] != background[0, 0]
     return filled
 
 

@@ -3,6 +3,7 @@ import pytest
 from scipy import ndimage
 
 from beam3r.geometry.boxes import bounding_box
+from beam3r.physics.tissue import fill_slices
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -22,3 +23,10 @@ def test_the_box_around_nothing_is_empty(shape):
 
 def test_an_unsigned_image_lies_wholly_above_air():
     assert bounding_box(np.zeros((2, 3), np.uint16), above=-1024) == (slice(0, 2), slice(0, 3))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_slices_filled_within_their_box_are_filled_as_in_scipy(seed):
+    rng = np.random.default_rng(seed)
+    mask = np.pad(rng.random((3, 9, 12)) < 0.07 * seed, rng.integers(0, 3, (3, 2)))
+    assert np.array_equal(fill_slices(mask), [ndimage.binary_fill_holes(plane) for plane in mask])
