@@ -112,6 +112,10 @@ def _soft_tissue(smooth_hu: Tensor, parts_zyx: Tensor, muscle: float, at: Sampli
         edge = rng.uniform(0.3, 1.8)
         blobs = ramp(at.field(rng, log_uniform(rng, 7, 35)), edge, edge + rng.uniform(0.1, 0.8)) * (parts_zyx > BONE)
         soft.lerp_(soft.new_tensor(void if dark_blood and rng.random() < 0.6 else fluid * rng.uniform(0.6, 1)), blobs)
+    if rng.random() < 0.35:  # small vessels and ducts
+        edge = rng.uniform(1.2, 2.2)
+        specks = ramp(at.field(rng, rng.uniform(3, 6)), edge, edge + 1) * (parts_zyx > BONE)
+        soft.lerp_(soft.new_tensor(fluid * rng.uniform(0.5, 1) if rng.random() < 0.7 else void), specks)
     return soft
 
 

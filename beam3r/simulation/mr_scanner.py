@@ -15,6 +15,9 @@ def acquire(signal_zyx: Tensor, body_zyx: Tensor, at: Sampling, rng: np.random.G
     shading = at.field(rng, rng.uniform(90, 300)) * (harm * rng.uniform(0, 0.3))
     if rng.random() < 0.4:  # surface coils see less of the middle
         shading -= rng.uniform(0.3, 1.3) * ramp(at.blur(body_zyx, 40.0), 0.55, 1.0)
+    if rng.random() < 0.3 * harm:  # slices from different breath-holds differ in brightness
+        z_mm, y_mm, x_mm = at.axes_mm
+        shading += Sampling((z_mm, y_mm[:1], x_mm[:1])).field(rng, 6) * rng.uniform(0, 0.3)
     signal = signal_zyx * shading.exp_()
     if rng.random() < 0.35 * harm:  # balanced SSFP is dark wherever the off-resonance phase passes an odd half turn
         turns = at.field(rng, rng.uniform(120, 300)) * rng.uniform(0.1, 0.6) + rng.uniform(-0.3, 0.3)
