@@ -12,6 +12,7 @@ from beam3r.mr.config import GeneratorConfig
 
 PACKING = 2  # lean folds each 2 x 2 pixels into channels, which a CPU convolves far faster
 PLANE_MULTIPLE = 16 * PACKING
+BORDER_VOXELS = 4
 PIXELS_AT_ONCE = {"cpu": 2**17, "cuda": 2**22}  # the first keeps activations in cache
 BRIGHTEST = 4.0  # times bright tissue
 WINDOW_OVERLAP = 0.5
@@ -53,13 +54,34 @@ class LeanModel(GeneratorModel):
 
     def translate(self, signal_zyx: Tensor, body_zyx: Tensor, box: tuple[slice, ...]) -> Tensor:
         depth, height, width = (signal := signal_zyx[box]).shape
-        extra_y, extra_x = -height % PLANE_MULTIPLE, -width % PLANE_MULTIPLE
+        extra_y, extra_x = (_padding(box[axis], signal_zyx.shape[axis]) for axis in (1, 2))
         top, left = extra_y // 2, extra_x // 2
         signal = functional.pad(signal, (left, extra_x - left, top, extra_y - top))
         shown = (torch.arange(depth)[:, None] + torch.tensor(self.config.context_slices)).clamp(0, depth - 1)
-        batches = shown.to(signal.device).split(max(PIXELS_AT_ONCE[signal.device.type] // signal[0].numel(), 1))
-        output = torch.cat([self(signal[batch])[:, 0] for batch in batches])
-        return self.to_hu(output[:, top : top + height, left : left + width])
+        shown, output = shown.to(signal.device), torch.empty_like(signal)
+        # Every other slice is seen mirrored, so averaging neighbours gives two opinions for the time of one.
+        for first, flipped in [(0, []), (1, [-1])][:depth]:
+            output[first::2] = self._slices(signal, shown[first::2], flipped)
+        return self.to_hu(_averaged_along_z(output, signal > 0)[:, top : top + height, left : left + width])
+
+    def _slices(self, signal_zyx: Tensor, shown_nc: Tensor, flipped: list[int]) -> Tensor:
+        batches = shown_nc.split(max(PIXELS_AT_ONCE[signal_zyx.device.type] // signal_zyx[0].numel(), 1))
+        return torch.cat([self(signal_zyx[batch].flip(flipped))[:, 0].flip(flipped) for batch in batches])
+
+
+def _averaged_along_z(values_zyx: Tensor, scanned_zyx: Tensor) -> Tensor:
+    """With a quarter of each neighbour, but never across the end of a mask or of the image."""
+    steps = values_zyx.diff(dim=0).mul_(scanned_zyx[1:] & scanned_zyx[:-1]).div_(4)
+    values_zyx[:-1] += steps
+    values_zyx[1:] -= steps
+    return values_zyx
+
+
+def _padding(span: slice, count: int) -> int:
+    """The zeros to add along an axis, at both ends. Tissue is translated less well at the network's very edge."""
+    start, stop, _ = span.indices(count)
+    least = 2 * BORDER_VOXELS if start == 0 or stop == count else 0
+    return least + -(stop - start + least) % PLANE_MULTIPLE
 
 
 class PaperModel(GeneratorModel):

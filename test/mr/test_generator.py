@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import torch
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
@@ -101,6 +102,38 @@ def test_a_noisy_background_is_air_and_an_arm_is_kept(generator, pair):
     assert (abs(hu[:, radius < 17]) < 200).mean() > 0.98
     assert dice(hu > -1024, body | (radius < 19)) > 0.985
     assert (hu[~ndimage.binary_dilation(body | (radius < 19), iterations=3)] == -1024).all()
+
+
+@pytest.mark.parametrize("pixel_mm", [1.0, 1.5, 2.0])
+def test_drawing_the_skin_keeps_the_bodys_mass(generator, monkeypatch, pixel_mm):
+    """The network is replaced by the exact answer: a cylinder of water whose edge voxels are partly full."""
+
+    def share(count, size_mm):
+        y_mm, x_mm = (np.indices((count, count)) - (count - 1) / 2) * size_mm
+        return np.tile((0.5 + (40 - np.hypot(y_mm, x_mm)) / 3).clip(0, 1), (4, 1, 1))
+
+    exact_hu = torch.from_numpy(1024 * share(60, 2.0) - 1024).float()
+    monkeypatch.setattr(generator.models[0], "translate", lambda signal, body, box: exact_hu[box])
+    signal = share(round(120 / pixel_mm), pixel_mm)
+    signal += np.random.default_rng(0).uniform(0.005, 0.02, signal.shape)
+    hu = generator(Image(Grid(signal.shape, (pixel_mm, pixel_mm, 2.5)), signal)).values_zyx
+    area_mm2 = (hu[1] + 1024).sum() / 1024 * pixel_mm**2
+    assert np.sqrt(area_mm2 / np.pi) == pytest.approx(40, abs=0.2)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_few_slices_are_enough(generator, pair, count):
+    mr, truth = (each.values_zyx[4 : 4 + count] for each in pair)
+    hu = generator(Image(replace(pair[0].grid, shape_zyx=mr.shape), mr)).values_zyx
+    assert np.abs(hu - truth)[body_mask(truth)].mean() < 0.25 * np.abs(truth[body_mask(truth)]).mean()
+
+
+@pytest.mark.parametrize("empty", [1, 2])
+def test_the_slices_where_a_mask_ends_keep_their_tissue(generator, synthetic, pair, empty):
+    mr = np.pad(pair[0].values_zyx, [(empty, empty), (0, 0), (0, 0)])
+    hu = generator(Image(replace(pair[0].grid, shape_zyx=mr.shape), mr)).values_zyx[[empty, -1 - empty]]
+    expected = synthetic.values_zyx[[0, -1]]
+    assert abs(np.median((hu - expected)[expected > -150])) < 40
 
 
 def test_a_masked_image_keeps_its_mask_exactly(synthetic, pair):
