@@ -20,6 +20,7 @@ from beam3r.physics.view import Term
 
 Box = tuple[Index, Tensor]  # its first voxel, and its values
 
+WHOLE = (slice(0, None),) * 3
 FLOOR_SHARE = 0.8  # of a cutoff; dose to medium and regridding can raise a value a little
 
 
@@ -29,9 +30,9 @@ class Patient:
         upright = self._orientation.grid
         check_extent(upright)
         hu = self._orientation.from_stored(ct.values_zyx)
-        box = bounding_box(hu, above=AIR_HU)
-        if not (model.physics.crops_image and hu[box].size):
-            box = (slice(0, None),) * 3
+        box = bounding_box(hu, above=AIR_HU) if model.physics.crops_image else WHOLE
+        if not hu[box].size:  # the image is all air
+            box = WHOLE
         self._start = as_index([axis.start for axis in box])
         self._regridding = regridding(
             upright.crop(self._start, as_index(hu[box].shape)), model.config.lattice.voxel_xyz_mm

@@ -43,8 +43,8 @@ def find_body(signal_zyx: Tensor, spacing_xyz_mm: Vector) -> tuple[Tensor, float
         raise InputError("voxels: no patient found; the image is blank")
 
     def above(level: float) -> np.ndarray:
-        grown = ndimage.maximum_filter(cells > level, (1, GAP_CELLS, GAP_CELLS))
-        return enclose(ndimage.minimum_filter(grown, (1, GAP_CELLS, GAP_CELLS)), cell_mm3)
+        bridged = ndimage.maximum_filter(cells > level, (1, GAP_CELLS, GAP_CELLS))
+        return enclose(ndimage.minimum_filter(bridged, (1, GAP_CELLS, GAP_CELLS)), cell_mm3)
 
     clear = above(CLEAR * bright)
     background = cells[~ndimage.maximum_filter(clear, (1, 5, 5))]
