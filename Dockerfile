@@ -39,6 +39,7 @@ ENV XDG_CACHE_HOME=/tmp/cache \
     PYTORCH_KERNEL_CACHE_PATH=/tmp/cache/torch \
     CUDA_CACHE_PATH=/tmp/cache/cuda \
     NUMBA_CACHE_DIR=/tmp/cache/numba \
+    NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PYTHONUNBUFFERED=1 \

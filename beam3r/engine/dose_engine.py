@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from beam3r.devices import choose_device
+from beam3r.devices import choose_device, network_dtype
 from beam3r.engine.patient import Box, Patient
 from beam3r.engine.resampler import survey
 from beam3r.errors import InputError
@@ -42,7 +42,7 @@ class DoseEngine:
         self.model, self.device = model.to(device).eval(), device
         lean, on_cpu = model.config.lattice.nodes is None, device.type == "cpu"
         if device.type == "cuda":
-            model.network_dtype = torch.float16  # every GPU has it, and it is eight times finer than bfloat16
+            model.network_dtype = network_dtype(model.config.preset, device)
         self._batch = (batch or (1 if on_cpu else GPU_BATCH[self.particle])) if lean else 1
         self.canvas = Canvas(model, device) if self._batch > 1 else None
         # Whole maps side by side beat threads within each operation, which are too small to share. The published

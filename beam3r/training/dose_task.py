@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from beam3r.devices import network_dtype
 from beam3r.nets.bundle import Bundle, bundle_path, save_bundle
 from beam3r.training.labels import Label, Scorer, spread_evenly
 from beam3r.training.recipes import Recipe, optimiser_and_schedule, select_parameters, symmetric_axes
-from beam3r.training.task import has_bfloat16
 
 VALIDATION_MAPS = 200
 NEAR_ONLY_SHARE = 0.75  # of the steps; the far field has few parameters, and costs as much as the rest
@@ -27,8 +27,7 @@ class DoseTask:
         self._start, self._training, self._validation = start, training, spread_evenly(validation, VALIDATION_MAPS)
         self.model: nn.Module = start.model.to(device)
         config = start.model.config
-        if config.preset == "paper" and device.type == "cuda" and has_bfloat16(device):
-            start.model.network_dtype = torch.bfloat16
+        start.model.network_dtype = network_dtype(config.preset, device, training=True)
         self.parameters = select_parameters(start.model, recipe.stage)
         self.optimiser, self.schedule = optimiser_and_schedule(config, self.parameters, recipe)
         self._scorer = Scorer(start.model, device)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer, lr_scheduler
 
+from beam3r.devices import has_bfloat16
 from beam3r.errors import InputError
 from beam3r.mr.body import find_body
 from beam3r.mr.bundles import GeneratorBundle, generator_path, save_generator
@@ -25,7 +26,6 @@ from beam3r.training.recipes import WARM_UP_STEPS, WEIGHT_DECAY, Recipe
 from beam3r.training.sct_slabs import draw_slab
 from beam3r.training.sct_subjects import Subject, Volumes, load_volumes
 from beam3r.training.soap import Soap
-from beam3r.training.task import has_bfloat16
 
 SUBJECTS_IN_MEMORY = 64
 SLABS, REAL_SLABS = 8, 4  # in a sample of the lean preset; all are real if there are only pairs

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -38,10 +37,3 @@ class Task(Protocol):
     def save(self, folder: Path, record: dict[str, Any]) -> None:
         """Write the bundle, with the trainer's record of this run added to its provenance."""
         ...
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. PyTorch also claims it for a T4, and for most CPUs, where it is emulated."""
-    if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported()
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -24,12 +24,12 @@ import torch
 from beam3r.challenge.job import run_job
 from beam3r.challenge.metadata import read_job
 from beam3r.cli import main
+from beam3r.devices import has_bfloat16
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import to_sitk
 from beam3r.io.plans import beam_entry, read_plan
 from beam3r.kernels import scan
-from beam3r.training.task import has_bfloat16
 
 ROOT = Path(__file__).parents[2]
 FAULTS = {
