@@ -13,7 +13,7 @@ from beam3r.io import images
 from beam3r.io.files import Staging, naming
 
 if TYPE_CHECKING:
-    from beam3r.io.dicom import Series
+    from beam3r.io.dicom_series import Series
 
 ImageSource = sitk.Image | Path | str
 MODALITY_KEY = "0008|0060"  # as ITK names DICOM's Modality
@@ -35,7 +35,7 @@ def save_image(image: sitk.Image, path: Path | str, *, series: Path | str | None
     """
     values, opened = as_scan(image, "image").image, None
     if series is not None:
-        from beam3r.io.dicom import open_series
+        from beam3r.io.dicom_series import open_series
 
         with naming(series):
             if not Path(series).is_dir():

@@ -1,69 +1,79 @@
-"""A CT or MR series: a folder with one DICOM file for each slice. Its geometry comes from the slices' positions."""
+"""One DICOM file of any kind, known by its content. pydicom takes a while to import, so that waits for its use."""
 
+import io
 import re
+import tempfile
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
-import pydicom
-import SimpleITK as sitk
-from pydicom import Dataset, uid
-from pydicom.misc import is_dicom
-from pydicom.pixels import pixel_array
 
 from beam3r.errors import InputError
-from beam3r.geometry.grid import Grid, Image
-from beam3r.io.dicom_geometry import numbers, stack_planes
-from beam3r.io.files import describe, naming
+from beam3r.io.files import describe
 
-MAX_FILES = 10_000
-MODALITIES = {uid.CTImageStorage: "CT", uid.MRImageStorage: "MR"}
-PADDING_HU, HIGHEST_TISSUE_HU = -1024, 3071
-# A slice that differs from the first in one of these belongs to another image.
-SHARED_TEXT = "FrameOfReferenceUID", "SOPClassUID", "Rows", "Columns", "PatientPosition"
-SHARED_NUMBERS = {"PixelSpacing": 2, "ImageOrientationPatient": 6}
+if TYPE_CHECKING:
+    from pydicom import Dataset
+    from pydicom.uid import UID
 
-
-@dataclass(frozen=True, eq=False)
-class Series:
-    """The checked headers of a series. `paths` are in the order of the grid's slices."""
-
-    modality: str
-    grid: Grid
-    paths: list[Path]
-    header: Dataset  # of one slice
-
-    def read(self) -> Image:
-        """Rescaled values as float32: HU for a CT."""
-        values_zyx = np.empty(self.grid.shape_zyx, np.float32)
-        for path, plane in zip(self.paths, values_zyx, strict=True):
-            with naming(path.name), parsing():
-                _read_plane(path, self.modality, plane)
-        return Image(self.grid, values_zyx)
+MARKER, PREAMBLE_BYTES = b"DICM", 128
+# Without the marker, a file opens with a group up to 0008, and soon gives a UID as its transfer syntax, class or
+# instance. Each is a tag in either byte order, four bytes of type and length, and then the UID's digits.
+UNMARKED = re.compile(
+    rb"(?=[\0-\x08]\0|\0\x08).*?(\x02\0\x10\0|\x08\0[\x16\x18]\0|\0\x08\0[\x16\x18]).{4}\d\.\d", re.DOTALL
+)
+SIGNATURE_BYTES, DEFERRED_BYTES = 4096, 2**16
+MODALITY_TAG = 0x0008_0060
+IMAGE_CLASSES = {"CT": "CTImageStorage", "MR": "MRImageStorage"}
+RT_CLASSES = {"RTDOSE": "RTDoseStorage", "RTPLAN": "RTPlanStorage", "RTSTRUCT": "RTStructureSetStorage"}
+PIXEL_FORMAT = "Rows", "Columns", "BitsAllocated", "PixelRepresentation"
 
 
-def holds_dicom(folder: Path) -> bool:
-    return folder.is_dir() and any(map(is_dicom, _files(folder)))
+def is_dicom(path: Path) -> bool:
+    """With or without a preamble, a marker and file meta information, and under any name."""
+    return _start(path) is not None
 
 
-def open_series(folder: Path) -> Series:
-    """Other files may lie beside the series, such as its structure set, plan and dose."""
-    headers = _slice_headers(folder)
-    (first_path, first), positions_mm = next(iter(headers.items())), []
-    _require_one_series(headers)
-    for path, header in headers.items():
-        with naming(path.name), parsing():
-            positions_mm.append(numbers(header, "ImagePositionPatient", 3))
-            _check_slice(header, first, first_path.name)
-    paths = list(headers)
+def kind_of(path: Path) -> "UID | None":
+    """The SOP class, such as `uid.RTDoseStorage`, or None if the file is not DICOM. Its `name` suits a message."""
+    if not is_dicom(path):
+        return None
+    from pydicom.filereader import read_partial
+
+    with parsing(), _open(path) as file:
+        return _kind(read_partial(file, lambda tag, *_: tag > MODALITY_TAG, force=True))
+
+
+def read_dataset(path: Path) -> "Dataset":
+    """With its SOP class and transfer syntax filled in. Use its fields within `parsing`: they are decoded late."""
+    if not is_dicom(path):
+        raise InputError("the file is truncated or is not DICOM")
+    from pydicom import dcmread, uid
+
+    with parsing(), _open(path) as file:
+        dataset = dcmread(file, defer_size=None if _start(path) else DEFERRED_BYTES, force=True)
+        dataset.SOPClassUID = _kind(dataset)
+        if not dataset.file_meta.get("TransferSyntaxUID"):
+            is_implicit, is_little_endian = dataset.original_encoding
+            explicit = uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
+            dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
+    return dataset
+
+
+def read_pixels(dataset: "Dataset") -> np.ndarray:
+    """The stored values, before any rescaling, indexed by frame, row and column."""
+    from pydicom import uid
+    from pydicom.pixels import pixel_array
+
     with parsing():
-        grid, order = stack_planes(first, np.array(positions_mm), [path.name for path in paths])
-    return Series(MODALITIES[first.SOPClassUID], grid, [paths[index] for index in order], first)
+        pixels = _pixels_alone(dataset)
+        syntax = pixels.file_meta.TransferSyntaxUID
+        if not syntax.is_compressed:
+            _drop_padding(pixels)
+        values = _decode_jpeg(pixels) if syntax.is_compressed and syntax != uid.RLELossless else pixel_array(pixels)
+        return values.reshape(pixels.NumberOfFrames, pixels.Rows, pixels.Columns)
 
 
 @contextmanager
@@ -78,93 +88,83 @@ def parsing() -> Iterator[None]:
         raise InputError(f"the file is truncated or corrupt ({describe(error):.200})") from error
 
 
-def required(header: Dataset, keyword: str) -> Any:
+def required(header: "Dataset", keyword: str) -> Any:
     if (value := header.get(keyword)) in (None, "", b""):
         raise InputError(f"{keyword}: missing; the file is truncated or incomplete")
     return value
 
 
-def _files(folder: Path) -> list[Path]:
-    paths = [path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir()]
-    if len(paths) > MAX_FILES:
-        raise InputError(f"the folder holds {len(paths):,} files; the limit for a series is {MAX_FILES:,}")
-    return sorted(path for path in paths if path.is_file() or not path.exists())  # a broken link is a lost slice
+def _open(path: Path) -> BinaryIO:
+    start = _start(path)
+    return io.BytesIO(path.read_bytes()[start:]) if start else path.open("rb")  # pydicom would seek back to 0
 
 
-def _slice_headers(folder: Path) -> dict[Path, Dataset]:
-    headers: dict[Path, Dataset] = {}
-    foreign, other_kinds = [], set()
-    for path in _files(folder):
-        if not is_dicom(path):
-            foreign.append(path)
-            continue
-        with naming(path.name), parsing():
-            header = pydicom.dcmread(path, stop_before_pixels=True)
-            if header.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
-                continue
-            kind = required(header, "SOPClassUID")
-            required(header, "SeriesInstanceUID")  # shows that the header was not cut within its class
-            if kind not in MODALITIES:
-                other_kinds.add(kind.name)
-            elif "LOCALIZER" not in (header.get("ImageType") or ()):
-                headers[path] = header
-    # The loss of the first or last slice leaves no gap, so a file that is named like a slice must be one.
-    patterns = {_name_pattern(path) for path in headers}
-    for path in foreign:
-        if path.suffix.lower() == ".dcm" or _name_pattern(path) in patterns:
-            raise InputError(f"{path.name}: the file is truncated or is not DICOM; it lacks the DICM marker")
-    if not headers:
-        cause = f"only {', '.join(sorted(other_kinds))}" if other_kinds else "none; subfolders are not searched"
-        raise InputError(f"expected a folder of DICOM CT or MR files with one slice each, found {cause}")
-    return headers
+def _start(path: Path) -> int | None:
+    """Where pydicom must begin to read."""
+    with path.open("rb") as file:
+        head = file.read(SIGNATURE_BYTES)
+    if head.startswith(MARKER, PREAMBLE_BYTES):
+        return 0
+    if head.startswith(MARKER):
+        return len(MARKER)
+    if not UNMARKED.match(head):
+        return None
+    return next((size for size in (PREAMBLE_BYTES + len(MARKER), PREAMBLE_BYTES) if not any(head[:size])), 0)
 
 
-def _name_pattern(path: Path) -> str:
-    return re.sub(r"\d+", "0", path.name)
+def _kind(dataset: "Dataset") -> "UID":
+    from pydicom import uid
+
+    modality = str(dataset.get("Modality"))
+    for fields, keyword in (dataset, "SOPClassUID"), (dataset.file_meta, "MediaStorageSOPClassUID"):
+        if (raw := fields.get_item(keyword)) is not None and raw.value:
+            if len(raw.value) < getattr(raw, "length", 0):  # the start of one class is the whole of another
+                raise InputError(f"{keyword}: the file is truncated")
+            kind = uid.UID(fields[keyword].value)
+            if not (kind.is_private and modality in RT_CLASSES):  # Ethos and ViewRay give plans a class of their own
+                return kind
+    if name := (IMAGE_CLASSES | RT_CLASSES).get(modality):
+        return getattr(uid, name)
+    raise InputError("SOPClassUID: missing; the file is truncated or incomplete")
 
 
-def _require_one_series(headers: dict[Path, Dataset]) -> None:
-    names = defaultdict(list)
-    for path, header in headers.items():
-        names[str(header.SeriesInstanceUID)].append(path.name)
-    if len(names) > 1:
-        groups = sorted(names.values(), key=len, reverse=True)[:3]
-        listed = ", ".join(f"one of {len(group)} with {group[0]}" for group in groups)
-        raise InputError(f"SeriesInstanceUID: the folder mixes {len(names)} series ({listed}); give a folder of one")
+def _pixels_alone(dataset: "Dataset") -> "Dataset":
+    """A decoder that sees nothing else can neither trip over another field nor apply it."""
+    from pydicom import Dataset, FileMetaDataset
+
+    if (samples := dataset.get("SamplesPerPixel") or 1) != 1:
+        raise InputError(f"SamplesPerPixel: expected one value a voxel, got {samples}")
+    pixels = Dataset()
+    for keyword in (*PIXEL_FORMAT, "PixelData"):
+        required(dataset, keyword)
+        pixels.add(dataset[keyword])
+    pixels.SamplesPerPixel, pixels.PhotometricInterpretation = 1, "MONOCHROME2"
+    pixels.BitsStored = dataset.get("BitsStored") or pixels.BitsAllocated
+    pixels.HighBit, pixels.NumberOfFrames = pixels.BitsStored - 1, int(dataset.get("NumberOfFrames") or 1)
+    pixels.file_meta = FileMetaDataset()
+    pixels.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
+    return pixels
 
 
-def _check_slice(header: Dataset, first: Dataset, first_name: str) -> None:
-    # Without the field a series is taken as a NIfTI file is, which cannot state a position at all.
-    if (position := header.get("PatientPosition") or "HFS").strip().upper() != "HFS":
-        raise InputError(f"PatientPosition: only head-first supine (HFS) is modelled, got {position!r:.20}")
-    if (colours := required(header, "PhotometricInterpretation")) != "MONOCHROME2":
-        raise InputError(f"PhotometricInterpretation: expected MONOCHROME2, got {colours!r:.20}")
-    required(header, "Columns")
-    differing = [keyword for keyword in SHARED_TEXT if header.get(keyword) != first.get(keyword)]
-    for keyword, count in SHARED_NUMBERS.items():
-        if abs(numbers(header, keyword, count) - numbers(first, keyword, count)).max() > 1e-4:
-            differing.append(keyword)
-    if differing:
-        raise InputError(f"{differing[0]}: differs from that of {first_name}; the folder mixes different images")
+def _drop_padding(pixels: "Dataset") -> None:
+    """PS3.5 8.1.1 allows spare bytes at the end. Whole rows of values, or whole columns, mean that a size is wrong."""
+    row_bytes, column_bytes = (count * pixels.BitsAllocated // 8 for count in (pixels.Columns, pixels.Rows))
+    found, expected = len(pixels.PixelData), pixels.NumberOfFrames * pixels.Rows * row_bytes
+    sizes = f"holds {found} bytes, but Rows, Columns and NumberOfFrames describe {expected}"
+    if found < expected:
+        raise InputError(f"PixelData: the file is truncated; it {sizes}")
+    spare = pixels.PixelData[expected:]
+    if len(spare) >= row_bytes and (any(spare) or len(spare) % column_bytes == 0):
+        raise InputError(f"PixelData: {sizes}")
+    pixels.add_new("PixelData", pixels["PixelData"].VR, pixels.PixelData[:expected])
 
 
-def _read_plane(path: Path, modality: str, plane: np.ndarray) -> None:
-    stored = pydicom.dcmread(path)
-    required(stored, "PixelData")
-    slope, intercept = 1.0, 0.0
-    if modality == "CT" or stored.get("RescaleSlope") is not None:
-        slope, intercept = (float(numbers(stored, key, 1)[0]) for key in ("RescaleSlope", "RescaleIntercept"))
-        if slope == 0:
-            raise InputError("RescaleSlope: expected a number other than 0")
-    if stored.file_meta.TransferSyntaxUID.is_compressed:  # ITK has the JPEG codecs that pydicom lacks, and rescales
-        plane[:] = sitk.GetArrayFromImage(sitk.ReadImage(path, imageIO="GDCMImageIO"))[0]
-    else:
-        if (found := len(stored.PixelData)) > (expected := plane.size * stored.BitsAllocated // 8) + 1:
-            raise InputError(f"PixelData: holds {found} bytes, but Rows and Columns describe {expected}")
-        np.multiply(pixel_array(stored), np.float32(slope), out=plane)
-        plane += intercept
-    if modality == "CT" and (padding := stored.get("PixelPaddingValue")) is not None:
-        ends_hu = np.array([padding, stored.get("PixelPaddingRangeLimit") or padding]) * slope + intercept
-        # Low padding is air as it stands, and some converters wrongly declare 0, which would cut holes in water.
-        if ends_hu.min() > HIGHEST_TISSUE_HU:
-            plane[(plane > ends_hu.min() - 0.5) & (plane < ends_hu.max() + 0.5)] = PADDING_HU
+def _decode_jpeg(pixels: "Dataset") -> np.ndarray:
+    """ITK has the codecs that pydicom lacks, but reads only files."""
+    import SimpleITK as sitk
+    from pydicom import uid
+
+    pixels.SOPClassUID, pixels.SOPInstanceUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage, "1.2"
+    with tempfile.TemporaryDirectory() as folder:
+        pixels.save_as(path := Path(folder, "pixels.dcm"), enforce_file_format=True)
+        return sitk.GetArrayFromImage(sitk.ReadImage(str(path), imageIO="GDCMImageIO"))

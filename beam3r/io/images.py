@@ -11,10 +11,11 @@ import SimpleITK as sitk
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io import integrity, metaimage, nifti
+from beam3r.io.dicom import is_dicom
 from beam3r.io.files import Staging, naming, require_file, writing
 
 if TYPE_CHECKING:
-    from beam3r.io.dicom import Series
+    from beam3r.io.dicom_series import Series
 
 FORMATS = {
     ".mha": "MetaImageIO",
@@ -46,13 +47,13 @@ def read_scan(path: Path | str) -> Scan:
     path = Path(path)
     with naming(path):
         if path.is_dir():
-            from beam3r.io.dicom import open_series
+            from beam3r.io.dicom_series import open_series
 
             series = open_series(path)
             scan = Scan(series.read(), series.modality, series)
         else:
             require_file(path)
-            if is_rtdose(path):
+            if is_dicom(path) or is_rtdose(path):
                 from beam3r.io.rtdose import read_rtdose
 
                 scan = Scan(read_rtdose(path), "RTDOSE")

@@ -7,16 +7,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import pydicom
 from pydicom import Dataset, FileMetaDataset, uid
-from pydicom.misc import is_dicom
 from pydicom.tag import Tag
 from pydicom.valuerep import format_number_as_ds
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image
-from beam3r.io.dicom import Series, parsing, required
+from beam3r.io.dicom import parsing, read_dataset, read_pixels, required
 from beam3r.io.dicom_geometry import numbers, plane_axes, stack_planes
+from beam3r.io.dicom_series import Series
 from beam3r.io.files import writing
 from beam3r.io.integrity import require_size
 
@@ -72,10 +71,8 @@ def write_rtdose(path: Path, dose_gy: np.ndarray, series: Series) -> None:
 
 def read_rtdose(path: Path) -> Image:
     """Dose in Gy, on the file's own grid."""
-    if not is_dicom(path):
-        raise InputError("the file is truncated or is not DICOM; it lacks the DICM marker")
     with parsing():
-        dose = pydicom.dcmread(path, defer_size=2**20)
+        dose = read_dataset(path)
         if (kind := required(dose, "SOPClassUID")) != uid.RTDoseStorage:
             raise InputError(f"SOPClassUID: expected RT Dose, got {kind.name}; for a series, give its folder")
         if (units := required(dose, "DoseUnits")) != "GY":
@@ -87,7 +84,7 @@ def read_rtdose(path: Path) -> Image:
             offsets_mm - offsets_mm[0], plane_axes(dose)[2]
         )
         grid, order = stack_planes(dose, positions_mm, [f"frame {index + 1}" for index in range(frames)])
-        dose_gy = dose.pixel_array[order].astype(np.float32)
+        dose_gy = read_pixels(dose)[order].astype(np.float32)
         dose_gy *= float(numbers(dose, "DoseGridScaling", 1)[0])
     return Image(grid, dose_gy)
 

@@ -66,7 +66,7 @@ def _cts_at(path: Path) -> list[Path]:
         return [path]
     entries = sorted(path.glob("[!.]*"))
     if not (found := [entry for entry in entries if entry.name.lower().endswith(CT_SUFFIXES)]):
-        from beam3r.io.dicom import holds_dicom
+        from beam3r.io.dicom_series import holds_dicom
 
         found = list(filter(holds_dicom, entries)) or list(filter(holds_dicom, [path.resolve()]))
     if not found:

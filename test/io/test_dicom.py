@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 import beam3r
 from beam3r.cli import main
 from beam3r.errors import InputError
+from beam3r.io.dicom import kind_of
 from beam3r.io.images import read_ct, read_image
 from beam3r.io.plans import write_plan
 
@@ -71,6 +72,8 @@ STORAGE = {
     "rle": lambda header, index: header.compress(uid.RLELossless),
     "implicit": lambda header, index: header.file_meta.update({"TransferSyntaxUID": uid.ImplicitVRLittleEndian}),
     "deflated": lambda header, _: header.file_meta.update({"TransferSyntaxUID": uid.DeflatedExplicitVRLittleEndian}),
+    "spare bytes": lambda header, index: header.update({"PixelData": header.PixelData + b"\xff" * 32}),
+    "a spare block": lambda header, index: header.update({"PixelData": header.PixelData.ljust(1024, b"\0")}),
     "no position": lambda header, index: header.pop("PatientPosition"),
     "padding said to be water": lambda header, index: header.add_new("PixelPaddingValue", "US", 1024),
 }
@@ -80,6 +83,45 @@ STORAGE = {
 def test_storage_does_not_change_the_hu(tmp_path, storage):
     write_series(tmp_path, edit=STORAGE[storage])
     assert np.array_equal(read_ct(tmp_path).values_zyx, HU)
+
+
+def bare(path, implicit=True, little_endian=True):
+    header = pydicom.dcmread(path)
+    header.PixelData = header.pixel_array.astype("<u2" if little_endian else ">u2").tobytes()
+    header = pydicom.Dataset({element.tag: element for element in header})
+    pydicom.dcmwrite(path, header, implicit_vr=implicit, little_endian=little_endian)
+    return path.read_bytes()
+
+
+FRAMING = {
+    "bare": bare,
+    "bare and explicit": lambda path: bare(path, implicit=False),
+    "bare and big-endian": lambda path: bare(path, implicit=False, little_endian=False),
+    "no file meta": lambda path: bytes(128) + b"DICM" + bare(path),
+    "no preamble": lambda path: path.read_bytes()[128:],
+    "no marker": lambda path: bytes(128) + path.read_bytes()[132:],
+    "neither": lambda path: path.read_bytes()[132:],
+}
+
+
+@pytest.mark.parametrize("framing", FRAMING)
+def test_dicom_is_known_by_its_content(tmp_path, framing):
+    hu = np.repeat(np.repeat(HU[:3], 10, 1), 10, 2)  # large enough for the pixels to be read late
+    for path in write_series(tmp_path, hu):
+        path.write_bytes(FRAMING[framing](path))
+    assert kind_of(path) == uid.CTImageStorage
+    assert np.array_equal(read_ct(tmp_path).values_zyx, hu)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_is_not_dicom(tmp_path, encoding):
+    (path := tmp_path / "plan.dcm").write_text('\t{"notes": "DICM 1.2.840.10008.5.1.4.1.1.481.5"}', encoding)
+    assert kind_of(path) is None
+
+
+def test_a_plan_of_a_private_class_is_a_plan(tmp_path):
+    (path,) = write_series(tmp_path, HU[:1], SOPClassUID="1.2.246.352.70.1.70", Modality="RTPLAN")
+    assert kind_of(path) == uid.RTPlanStorage
 
 
 @pytest.mark.parametrize("compressor", ["JPEG", "JPEG2000"])
