@@ -3,9 +3,8 @@
 import math
 
 import numpy as np
-from scipy import ndimage
+import SimpleITK as sitk
 
-from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid
 
 ALIGNED = 1e-6  # image headers round their direction cosines
@@ -16,13 +15,16 @@ def depth_dose(dose_zyx: np.ndarray, grid: Grid, direction_xy: tuple[float, floa
 
     All NaN if the grid is tilted, so that its slices do not contain the beam.
     """
-    direction_zyx = (grid.axes.T @ (*direction_xy, 0.0))[::-1]
-    slice_axis = int(np.abs(grid.axes[2, ::-1]).argmax())
-    if abs(direction_zyx[slice_axis]) > ALIGNED:
+    slice_axis = int(np.abs(grid.axes[2]).argmax())
+    if abs(grid.axes[:2, slice_axis] @ direction_xy) > ALIGNED:
         return np.full(1, np.nan)
-    spacing = np.delete(grid.spacing_xyz_mm[::-1], slice_axis)
-    plane = dose_zyx.sum(slice_axis, dtype=np.float64)
-    return _sum_across(plane, spacing / spacing.max(), np.delete(direction_zyx, slice_axis))
+    plane_yx = dose_zyx.sum(2 - slice_axis, dtype=np.float64)
+    spacing_mm, axes = np.delete(grid.spacing_xyz_mm, slice_axis), np.delete(grid.axes[:2], slice_axis, 1)
+    # A sample on the image's very edge counts on one side only, so the storage order is undone first.
+    if abs(axes[0, 0]) < abs(axes[0, 1]):
+        plane_yx, spacing_mm, axes = plane_yx.T, spacing_mm[::-1], axes[:, ::-1]
+    sign_x, sign_y = np.where(axes.diagonal() < 0, -1, 1)
+    return _sum_across(plane_yx[::sign_y, ::sign_x], spacing_mm, direction_xy @ (axes * (sign_x, sign_y)))
 
 
 def idd_distance(reference: np.ndarray, predicted: np.ndarray) -> float:
@@ -31,21 +33,16 @@ def idd_distance(reference: np.ndarray, predicted: np.ndarray) -> float:
     return float(np.sqrt(np.mean((predicted - reference) ** 2)) / peak) if peak > 0 else math.nan
 
 
-def _sum_across(plane: np.ndarray, pixel: np.ndarray, along: np.ndarray) -> np.ndarray:
-    """`pixel` is the plane's spacing in steps of the curve. Only the samples that can meet dose are taken."""
-    curve = np.zeros(math.ceil(np.hypot(*(plane.shape * pixel))) + 1)
-    rows, columns = bounding_box(plane != 0)
-    if rows.start == rows.stop:
-        return curve
-    across = np.array([along[1], -along[0]])
-    centre = (np.array(plane.shape) - 1) / 2
-    corners = [(row, column) for row in (rows.start - 1, rows.stop) for column in (columns.start - 1, columns.stop)]
-    reach = (corners - centre) * pixel @ np.array([along, across]).T
-    offsets = np.arange(len(curve)) - (len(curve) - 1) / 2
-    near_along, near_across = (offsets >= reach.min(0)[:, None]) & (offsets <= reach.max(0)[:, None])
-    points = [
-        centre[axis] + offsets[near_along, None] * (along / pixel)[axis] + offsets[near_across] * (across / pixel)[axis]
-        for axis in range(2)
-    ]
-    curve[near_along] = ndimage.map_coordinates(plane, points, order=1).sum(1)
-    return curve
+def _sum_across(plane_yx: np.ndarray, spacing_xy_mm: np.ndarray, along_xy: np.ndarray) -> np.ndarray:
+    """With the challenge's resampler, in which the outer pixels reach half a pixel beyond their centres."""
+    plane = sitk.GetImageFromArray(plane_yx)
+    plane.SetSpacing(spacing_xy_mm.tolist())
+    size_xy, step_mm = np.array(plane.GetSize()), float(spacing_xy_mm.max())
+    count = math.ceil(math.hypot(*size_xy * spacing_xy_mm) / step_mm) + 1
+    x, y = along_xy
+    axes = np.array([[x, -y], [y, x]])
+    origin_mm = (size_xy - 1) * spacing_xy_mm / 2 - axes.sum(1) * step_mm * (count - 1) / 2
+    place = origin_mm.tolist(), (step_mm, step_mm), axes.ravel().tolist()
+    return sitk.GetArrayFromImage(sitk.Resample(plane, (count, count), sitk.Transform(), sitk.sitkLinear, *place)).sum(
+        0
+    )

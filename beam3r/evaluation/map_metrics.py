@@ -9,6 +9,7 @@ from beam3r.errors import InputError
 from beam3r.evaluation.depth_dose import depth_dose, idd_distance
 from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid
+from beam3r.plan.beam_model import MAX_RAY_SLOPE
 from beam3r.plan.beams import Beam, Beamlet
 
 Scores = dict[str, float]
@@ -71,9 +72,12 @@ def score_map(
 
 
 def require_axial(beam: Beam) -> None:
+    """To the engine's tolerance, which allows for rounding in a plan file."""
     if isinstance(beam, Beamlet):
-        rise_mm = beam.target_mm[2] - beam.source_mm[2]
-        if abs(rise_mm) > 1e-9 * math.dist(beam.target_mm, beam.source_mm):
+        rise_mm, run_mm = beam.target_mm[2] - beam.source_mm[2], math.dist(beam.target_mm[:2], beam.source_mm[:2])
+        if rise_mm == run_mm == 0:
+            raise InputError("ray_target: it is the ray's source, so the ray has no direction")
+        if abs(rise_mm) > MAX_RAY_SLOPE * run_mm:
             raise InputError(f"ray_target: z is {rise_mm:g} mm from the source's; the IDD needs an axial ray")
 
 

@@ -115,6 +115,13 @@ def test_without_predictions_the_engine_computes_them():
         evaluate("cases/b --weights bundles")
 
 
+def test_a_ray_that_the_engine_accepts_is_scored():
+    plan = Path("cases/b/b.json")
+    plan.write_text(plan.read_text().replace("[0, 5, 4]", "[0, 5, 4.009]"))
+    assert evaluate("cases/b maps/b")["mean"]["beam_mae"] == pytest.approx(0.1)
+    assert evaluate("cases/b --device cpu")["mean"]["idd"] > 0
+
+
 def test_a_second_run_scores_only_what_has_changed(monkeypatch):
     first, scored = evaluate("cases maps"), []
     monkeypatch.setattr(cohort, "score_case", lambda case, *rest: scored.append(case.name) or score_case(case, *rest))

@@ -26,10 +26,15 @@ def test_beam_mae_counts_voxels_from_a_tenth_of_the_peak():
     assert beam_mae(np.array([10, 5, 1, 0.9]), np.array([9, 5.5, 1.3, 50])) == pytest.approx((1 + 0.5 + 0.3) / 3 / 10)
 
 
-@pytest.mark.parametrize("gantry_deg", [0, 35, 90, 200])
+def up_to_the_edges(seed=0):
+    return np.random.default_rng(seed).uniform(1, 2, GRID.shape_zyx)
+
+
+@pytest.mark.parametrize("make", [blob, up_to_the_edges])
+@pytest.mark.parametrize("gantry_deg", [0, 35, 90, 180, 200, 270])
 @pytest.mark.parametrize("spacing", [(2.0, 2.0), (1.0, 2.5)])
-def test_depth_dose_equals_a_resampling_by_itk(gantry_deg, spacing):
-    dose, (sx, sy) = blob(), spacing
+def test_depth_dose_equals_a_resampling_by_itk(make, gantry_deg, spacing):
+    dose, (sx, sy) = make(), spacing
     dx, dy = -math.sin(math.radians(gantry_deg)), math.cos(math.radians(gantry_deg))
     plane = sitk.GetImageFromArray(dose.sum(0, dtype=float))
     plane.SetSpacing(spacing)
@@ -50,12 +55,13 @@ def test_idd_sees_errors_along_the_beam_and_not_across_it():
     assert score_map(reference, np.roll(reference, 3, (0, 1)), GRID, PROTON)["idd"] == pytest.approx(0, abs=1e-12)
 
 
-def test_storage_order_does_not_change_the_scores():
-    reference, predicted = blob(), blob((12, 19, 26))
+@pytest.mark.parametrize("beam", [PHOTON, ControlPoint(0.0, (0.0, 0.0, 0.0), 1000.0, (0.0,), (1.0,)), PROTON])
+def test_storage_order_does_not_change_the_scores(beam):
+    reference, predicted = up_to_the_edges(0), up_to_the_edges(1)
     # Index x runs along world z, index y against world x, and index z along world y.
     turned = Grid((41, 50, 24), (3.0, 2.0, 2.0), direction=(0, -1, 0, 0, 0, 1, 1, 0, 0))
     stored = [dose.transpose(1, 2, 0)[:, ::-1] for dose in (reference, predicted)]
-    assert score_map(*stored, turned, PHOTON) == pytest.approx(score_map(reference, predicted, GRID, PHOTON))
+    assert score_map(*stored, turned, beam) == pytest.approx(score_map(reference, predicted, GRID, beam))
 
 
 def test_a_tilted_grid_has_no_idd():
@@ -111,3 +117,5 @@ def test_bad_arguments_are_refused_by_name():
         score_map(blob(), blob(), GRID, PROTON, noise_zyx=blob())
     with pytest.raises(InputError, match="axial"):
         score_map(blob(), blob(), GRID, Beamlet((-1000.0, 0.0, 5.0), (0.0, 0.0, 0.0), 100.0))
+    with pytest.raises(InputError, match="no direction"):
+        score_map(blob(), blob(), GRID, Beamlet((0.0, 0.0, 0.0), (0.0, 0.0, 0.0), 100.0))
