@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from beam3r.errors import InputError
 from beam3r.io.files import naming
+from beam3r.io.plan_schema import MAX_WEIGHT, check_map_count
 from beam3r.io.plans import read_plan, read_plan_by_location
-from beam3r.io.schema import MAX_WEIGHT, check_map_count
 from beam3r.plan.beams import Beam, PlannedBeam
 
 PlanSource = Iterable[PlannedBeam | Beam] | Path | str

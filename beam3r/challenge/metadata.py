@@ -3,44 +3,50 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
 
 from beam3r.challenge import sockets
 from beam3r.errors import InputError
-from beam3r.io import schema
+from beam3r.io import plan_schema, schema
 from beam3r.io.files import naming
 from beam3r.plan.beams import Beam, Particle
 from beam3r.regions import REGIONS
 
 SocketIndex = Annotated[int, Field(ge=0, lt=sockets.SOCKET_COUNT)]
-BeamT = TypeVar("BeamT")
 
 
 class _OutputInfo(schema.Entry):
     output_file_idx: SocketIndex
-    idx_in_output: schema.Position
+    idx_in_output: plan_schema.Position
     minimum_cutoff: Annotated[schema.Number, Field(ge=0)]
 
 
-class _ControlPoint(schema.ControlPointEntry):
+class _ControlPoint(plan_schema.ControlPointEntry):
     output_info: _OutputInfo
 
 
-class _Beamlet(schema.BeamletEntry):
+class _Beamlet(plan_schema.BeamletEntry):
     output_info: _OutputInfo
 
 
-class _ImageEntry(schema.Entry, Generic[BeamT]):
+class _Image(schema.Entry):
     image_file_idx: SocketIndex
-    beams: schema.Items[BeamT]
     anatomical_region: Any = None  # matters only to regional generators, which say so if they miss it
 
 
+class _PhotonImage(plan_schema.PhotonEntry, _Image):
+    beams: schema.Items[plan_schema.PhotonBeamEntry[_ControlPoint]]
+
+
+class _ProtonImage(plan_schema.ProtonEntry, _Image):
+    beams: schema.Items[plan_schema.ProtonBeamEntry[_Beamlet]]
+
+
 _METADATA: dict[Particle, TypeAdapter[Any]] = {
-    "photon": TypeAdapter(schema.Items[_ImageEntry[schema.PhotonBeamEntry[_ControlPoint]]]),
-    "proton": TypeAdapter(schema.Items[_ImageEntry[schema.ProtonBeamEntry[_Beamlet]]]),
+    "photon": TypeAdapter(schema.Items[_PhotonImage]),
+    "proton": TypeAdapter(schema.Items[_ProtonImage]),
 }
 
 
@@ -91,9 +97,9 @@ def read_job(input_dir: Path) -> Job:
     particle = sockets.detect_particle(input_dir)
     path = sockets.metadata_path(input_dir, particle)
     with naming(path):
-        entries = schema.validate(_METADATA[particle], schema.load_json(path))
+        entries = schema.validate(_METADATA[particle], schema.load_json(path), lenient=True)  # it may gain keys
         requests = _requests(entries)
-        schema.check_map_count(len(requests))
+        plan_schema.check_map_count(len(requests))
         stacks = {slot: iter(stack) for slot, stack in _stacks(requests).items()}
     # This keeps the file's order wherever the frames allow, and with it the beamlets of one ray together.
     by_image = defaultdict(list)
@@ -106,7 +112,7 @@ def read_job(input_dir: Path) -> Job:
     return Job(particle, path, images)
 
 
-def _requests(entries: list[_ImageEntry[Any]]) -> list[MapRequest]:
+def _requests(entries: list[Any]) -> list[MapRequest]:
     requests = []
     for i, image in enumerate(entries):
         for b, beam in enumerate(image.beams):

@@ -4,22 +4,34 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, model_validator
 
 from beam3r.errors import InputError
-from beam3r.io import schema
+from beam3r.io import plan_schema, schema
 from beam3r.io.files import Staging, naming, writing
 from beam3r.plan.beams import Beam, ControlPoint, PlannedBeam
 
 
-class _PhotonPlan(schema.Entry):
-    beams: schema.Items[schema.PhotonBeamEntry[schema.ControlPointEntry]]
+class _JobImage(schema.Entry):
+    """One image's entry in a job's metadata is a plan too."""
+
+    image_file_idx: Any = None
+    anatomical_region: Any = None
 
 
-class _ProtonPlan(schema.Entry):
-    beams: schema.Items[schema.ProtonBeamEntry[schema.BeamletEntry]]
+class _PhotonPlan(plan_schema.PhotonEntry, _JobImage):
+    beams: schema.Items[plan_schema.PhotonBeamEntry[plan_schema.ControlPointEntry]]
+
+    @model_validator(mode="after")
+    def _check_beams(self) -> Self:
+        self.require_same_geometry("beams", self.beams, "differs from the plan's; give it on the beams alone")
+        return self
+
+
+class _ProtonPlan(plan_schema.ProtonEntry, _JobImage):
+    beams: schema.Items[plan_schema.ProtonBeamEntry[plan_schema.BeamletEntry]]
 
 
 _PLANS: dict[str, TypeAdapter[Any]] = {"control_points": TypeAdapter(_PhotonPlan), "rays": TypeAdapter(_ProtonPlan)}
@@ -39,11 +51,11 @@ def read_plan_by_location(path: Path) -> dict[str, PlannedBeam]:
         for b, entry in enumerate(schema.validate(_PLANS[_kind(raw)], raw).beams):
             for found in entry.maps():
                 location = f"beams[{b}].{found.location}"
-                name = f"Dose_B{schema.numbered(entry.beam_idx, b)}_{found.name}"
+                name = f"Dose_B{plan_schema.numbered(entry.beam_idx, b)}_{found.name}"
                 if first_use.setdefault(name, location) != location:
                     raise InputError(f"{location}: has the same indices as {first_use[name]}; both would be {name}")
                 planned[location] = PlannedBeam(name, found.beam, found.entry.weight)
-        schema.check_map_count(len(planned))
+        plan_schema.check_map_count(len(planned))
     return planned
 
 
@@ -55,7 +67,7 @@ def write_plan(path: Path | str, beams: Sequence[Beam], weights: Sequence[float]
     entries = (beam_entry(beam, **own) for beam, own in zip(beams, keys, strict=True))
     lines = (json.dumps({"beam_idx": i, **entry}, default=float) for i, entry in enumerate(entries))  # NumPy's too
     with Staging() as staging, writing(Path(path)):
-        staging.add(Path(path)).write_text('{"beams": [\n' + ",\n".join(lines) + "\n]}\n")
+        staging.add(Path(path)).write_text('{"beams": [\n' + ",\n".join(lines) + "\n]}\n", "utf-8")
 
 
 def _kind(raw: Any) -> str:

@@ -150,7 +150,7 @@ def test_files_as_users_save_them_give_the_same_dose_on_their_own_grid(tmp_path,
     turned = beam_entry(aim(particle, 20 - 720))
     padded = to_sitk(Image(GRID, np.where(water_hu() == -1024, -3024.0, water_hu())))
     expected = dose(to_sitk(Image(GRID, water_hu())), "ct.mha", {}, "ascii")
-    found = dose(sitk.DICOMOrient(padded, "SRA"), "côté gauche.nii.gz", turned, "utf-8-sig", patient="Zoë")
+    found = dose(sitk.DICOMOrient(padded, "SRA"), "côté gauche.nii.gz", turned, "utf-8-sig", notes="Zoë")
     assert abs(found - expected).max() < 1e-4 * expected.max()  # float32 sums in another order
 
 
@@ -214,9 +214,9 @@ def test_a_control_point_must_be_whole(read, key):
     ("particle", "key", "value", "cause"),
     [
         ("proton", "range_shifter", {"id": "RS41"}, "accessory is not modelled"),
-        ("proton", "RangeShifterThickness", 41.0, "accessory is not modelled"),
+        ("proton", "RangeShifter", 41.0, "accessory is not modelled"),
         ("proton", "number_of_protons", 2e8, "give each control point or beamlet a 'weight'"),
-        ("proton", "radiationMode", "carbon", "only photons and protons"),
+        ("proton", "radiationMode", "carbon", "computed as protons"),
         ("proton", "PatientSupportAngle", 90, "only 0 degrees"),
         ("photon", "wedge_angle", 30, "accessory is not modelled"),
         ("photon", "bolus", True, "accessory is not modelled"),
@@ -238,7 +238,7 @@ def test_what_is_not_modelled_is_refused_by_name(read, level, particle, key, val
     [
         ("proton", {"rangeShifter": {"ID": 0, "eqThickness": 0}, "patient_position": "HFP", "particle": "protons"}),
         ("photon", {"wedges": [], "jaws": [-200, 200], "patient_position": "HFS", "energy": "6X", "MU": 120}),
-        ("photon", {"couch_angle": 360, "fractions": 30, "weight_kg": 70, "site": "jaw", "bolus": None}),
+        ("photon", {"couch_angle": 360, "notes": {"fractions": 30, "wedge": 60}, "bolus": None}),
     ],
 )
 def test_keys_that_agree_with_the_model_change_nothing(read, particle, extra):

@@ -41,7 +41,7 @@ def test_both_particles_are_read_and_named_as_in_the_data_set(read):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
-    text = PHOTON.replace("\n", "\r\n").replace('"SAD"', '"note": "côté", "couch_angle": 0, "SAD"')
+    text = PHOTON.replace("\n", "\r\n").replace('"SAD"', '"notes": "côté", "couch_angle": 0, "SAD"')
     text = text.replace('"cp_idx": 8', '"cp_idx": 8, "iso_center": [1, 2, 3.5]')
     assert read(text, encoding) == CONTROL_POINTS
 
@@ -58,8 +58,8 @@ def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
         (PHOTON, "[5, 0]", "[5]", "control_points[0].mlc_right_int_mm has 1 leaves, but num_mlc_leaf_pairs is 2"),
         (PHOTON, "0.25", "-1", "control_points[0].weight: expected greater than or equal to 0, got -1"),
         (PHOTON, '"cp_idx": 8', '"cp_idx": 7', "control_points[1]: has the same indices as beams[0].control_points[0]"),
-        (PHOTON, '"weight"', '"Weight"', "control_points[0]: 'Weight' is 0.25, but would be ignored"),
-        (PHOTON, '"SAD"', '"weight": 2, "SAD"', "beams[0]: 'weight' is 2, but would be ignored"),
+        (PHOTON, '"weight"', '"Weight"', "control_points[0]: 'Weight' is 0.25, but it would be ignored"),
+        (PHOTON, '"SAD"', '"weight": 2, "SAD"', "beams[0]: 'weight' is 2, but it would be ignored"),
         (PHOTON, '"SAD"', '"collimator_angle": 30, "SAD"', "'collimator_angle' is 30, but only 0 degrees"),
         (PHOTON, '"cp_idx": 8', '"iso_center": [0, 0, 0]', "control_points[1].iso_center differs from its beam's"),
         (PHOTON, '"SAD"', '"SAD": 900, "SAD"', "'SAD' has two values"),
@@ -68,7 +68,7 @@ def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
         (PHOTON, "]}]}", "", "not valid JSON"),
         (PROTON, "100.5", "0", "beams[0].rays[0].beamlets[0].energy: expected greater than 0"),
         (PROTON, "100.5", "null", "energy: expected a valid number, got null"),
-        (PROTON, '"ray_target"', '"target"', "beams[0].rays[0].ray_target: missing"),
+        (PROTON, '"ray_target"', '"target"', "rays[0]: unknown key 'target'; the nearest known here is 'ray_target'"),
         ("", "", "[]", "beams: expected a JSON object"),
         ("", "", '{"beams": []}', "no beam has"),
         ("", "", '{"beams": [{"rays": []}]}', "no control points or beamlets"),

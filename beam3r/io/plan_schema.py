@@ -1,0 +1,152 @@
+"""The JSON for beams, shared by plan files and the challenge's metadata.
+
+Fields of type Any are the data set's keys that have no bearing on dose.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+from pydantic import Field, model_validator
+
+from beam3r.errors import InputError
+from beam3r.geometry.grid import as_vector
+from beam3r.io import plan_keys, schema
+from beam3r.io.schema import Items, Number
+from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle
+
+MAX_WEIGHT = 1e20  # keeps a float32 sum finite
+
+Millimetres = Annotated[Number, Field(ge=-1e5, le=1e5)]
+Position = Annotated[int, Field(ge=0)]
+Point = Annotated[Items[Millimetres], Field(min_length=3, max_length=3)]
+Weight = Annotated[Number, Field(ge=0, le=MAX_WEIGHT)]
+
+
+class _PlanEntry(schema.Entry):
+    plan_particle: ClassVar[Particle]
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*cls.model_fields, *plan_keys.fixed_keys(cls.plan_particle)]
+
+    @classmethod
+    def accepts_extra(cls, key: str, raw: dict[str, Any]) -> bool:
+        return plan_keys.is_fixed(cls.plan_particle, key, raw)
+
+
+class PhotonEntry(_PlanEntry):
+    """Any level of a photon plan may repeat the beam's geometry."""
+
+    plan_particle = "photon"
+
+    SAD: Number | None = None
+    iso_center: Point | None = None
+
+    def require_same_geometry(self, name: str, entries: Iterable["PhotonEntry"], cause: str) -> None:
+        for index, entry in enumerate(entries):
+            for key in "iso_center", "SAD":
+                own, other = getattr(self, key), getattr(entry, key)
+                if own is not None and other is not None and own != other:
+                    raise ValueError(f"{name}[{index}].{key} {cause}")
+
+
+class ProtonEntry(_PlanEntry):
+    """The rays alone give the geometry, so any level of a proton plan may say where they aim."""
+
+    plan_particle = "proton"
+
+    SAD: Any = None
+    iso_center: Any = None
+
+
+class ControlPointEntry(PhotonEntry):
+    cp_idx: Position | None = None
+    cp_uuid: Any = None
+    output_info: Any = None
+    weight: Weight = 1.0
+    gantry_angle: Number
+    mlc_left_int_mm: Items[Millimetres]
+    mlc_right_int_mm: Items[Millimetres]
+
+
+class BeamletEntry(ProtonEntry):
+    beamlet_idx: Position | None = None
+    beamlet_uuid: Any = None
+    output_info: Any = None
+    weight: Weight = 1.0
+    energy: Annotated[Number, Field(gt=0)]
+    sigma_spot_mm: Annotated[Number, Field(gt=0)] | None = None
+
+
+PointT = TypeVar("PointT", bound=ControlPointEntry)
+BeamletT = TypeVar("BeamletT", bound=BeamletEntry)
+
+
+class Found(NamedTuple):
+    """One map of a beam entry: its JSON path below that entry, the end of its data set name, and its own entry."""
+
+    location: str
+    name: str
+    entry: Any
+    beam: Beam
+
+
+class PhotonBeamEntry(PhotonEntry, Generic[PointT]):
+    beam_idx: Position | None = None
+    SAD: Annotated[Millimetres, Field(gt=0)]
+    iso_center: Point
+    num_mlc_leaf_pairs: Annotated[int, Field(gt=0)]
+    control_points: Items[PointT]
+
+    @model_validator(mode="after")
+    def _check_control_points(self) -> Self:
+        cause = "differs from its beam's; start a new beam there"
+        self.require_same_geometry("control_points", self.control_points, cause)
+        for c, point in enumerate(self.control_points):
+            for bank in "mlc_left_int_mm", "mlc_right_int_mm":
+                if (found := len(getattr(point, bank))) != self.num_mlc_leaf_pairs:
+                    raise ValueError(
+                        f"control_points[{c}].{bank} has {found} leaves, but num_mlc_leaf_pairs is"
+                        f" {self.num_mlc_leaf_pairs}"
+                    )
+        return self
+
+    def maps(self) -> Iterator[Found]:
+        isocenter_mm = as_vector(self.iso_center)
+        for c, point in enumerate(self.control_points):
+            left_mm, right_mm = tuple(point.mlc_left_int_mm), tuple(point.mlc_right_int_mm)
+            beam = ControlPoint(point.gantry_angle, isocenter_mm, self.SAD, left_mm, right_mm)
+            yield Found(f"control_points[{c}]", f"CP{numbered(point.cp_idx, c):03d}", point, beam)
+
+
+class RayEntry(ProtonEntry, Generic[BeamletT]):
+    ray_idx: Position | None = None
+    ray_source: Point
+    ray_target: Point
+    beamlets: Items[BeamletT]
+
+
+class ProtonBeamEntry(ProtonEntry, Generic[BeamletT]):
+    beam_idx: Position | None = None
+    gantry_angle: Any = None  # the data set's rays differ from it by up to 0.27 degrees
+    rays: Items[RayEntry[BeamletT]]
+
+    def maps(self) -> Iterator[Found]:
+        for r, ray in enumerate(self.rays):
+            source_mm, target_mm = as_vector(ray.ray_source), as_vector(ray.ray_target)
+            for b, beamlet in enumerate(ray.beamlets):
+                beam = Beamlet(source_mm, target_mm, beamlet.energy, beamlet.sigma_spot_mm)
+                name = f"R{numbered(ray.ray_idx, r)}_L{numbered(beamlet.beamlet_idx, b)}"
+                yield Found(f"rays[{r}].beamlets[{b}]", name, beamlet, beam)
+
+
+def numbered(index: int | None, position: int) -> int:
+    """An entry's own index if it has one, or else its position in its list."""
+    return position if index is None else index
+
+
+def check_map_count(count: int) -> None:
+    if count == 0:
+        raise InputError("beams: there are no control points or beamlets")
+    if count > schema.MAX_MAPS:
+        raise InputError(f"beams: {count:,} control points or beamlets are more than the limit of {schema.MAX_MAPS:,}")
