@@ -10,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from beam3r.errors import InputError
+from beam3r.errors import InputError, is_out_of_memory
 
 
 @contextmanager
@@ -98,14 +98,6 @@ def writing(path: Path) -> Iterator[None]:
         if error.errno is not None and error.filename is None:
             error.filename = str(path)
         raise
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch reports it as a RuntimeError, on the CPU and on a GPU."""
-    said = isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("allocate memory", "out of memory")
-    )
-    return said or isinstance(error, MemoryError)
 
 
 def describe(error: BaseException) -> str:
