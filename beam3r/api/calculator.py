@@ -14,14 +14,16 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from beam3r.api import models
-from beam3r.api.images import ImageSource, as_scan, refuse_overwriting, reserve_dose
+from beam3r.api.images import ImageSource, as_scan, reserve_dose
 from beam3r.api.plans import Plan, PlanSource
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image, Patch, as_index
 from beam3r.io.cases import map_path
 from beam3r.io.files import Staging, naming
+from beam3r.io.image_files import image_files
 from beam3r.io.images import check_hounsfield, require_same_grid, to_sitk
 from beam3r.io.influence import Columns, write_influence
+from beam3r.paths import bundle_files
 from beam3r.plan.beams import Particle
 from beam3r.progress import Progress, silent
 
@@ -70,6 +72,7 @@ class DoseCalculator:
         if region is not None and modality != "mr":
             raise InputError("region: applies only when the modality is mr")
         self._source = Path(image) if isinstance(image, Path | str) else "image"
+        self._path = self._source.absolute() if isinstance(self._source, Path) else None
         self._modality, self._region, self._device = modality, region, device
         self._weights = None if weights is None else Path(weights)
         self._scan = as_scan(image, "image")
@@ -143,9 +146,7 @@ class DoseCalculator:
             raise InputError(f"{influence}: the name of an influence matrix must end in .npz")
         columns = None if influence is None else self._columns(checked, cutoff_percent, mask)
         paths = [] if per_map is None else [map_path(Path(per_map), planned) for planned in checked.located.values()]
-        inputs = self._source, checked.source, Path(mask) if isinstance(mask, str) else mask
-        refuse_overwriting([Path(output), *paths], [path for path in inputs if isinstance(path, Path)])
-        with Staging() as staging:
+        with Staging(self._input_files(checked, mask)) as staging:
             write_sum = reserve_dose(staging, Path(output), self._scan.series)
             matrix_path = None if influence is None else staging.add(Path(influence))
             paths = [staging.add(path) for path in paths]
@@ -169,6 +170,12 @@ class DoseCalculator:
         generator = models.ct_generator(self._weights, self._device, self._region)
         with naming(self._source):
             return generator(self._scan.image)
+
+    def _input_files(self, plan: Plan, mask: ImageSource | None) -> Iterator[Path]:
+        yield from image_files(self._path, Path(mask) if isinstance(mask, Path | str) else None)
+        yield from bundle_files(self._weights)
+        if isinstance(plan.source, Path):
+            yield plan.source
 
     def _engine(self, plan: Plan) -> "DoseEngine":
         """The engine for a plan, once it has accepted every beam."""

@@ -11,6 +11,7 @@ from beam3r.errors import InputError
 from beam3r.geometry.grid import Image
 from beam3r.io import images
 from beam3r.io.files import Staging, naming
+from beam3r.io.image_files import image_files
 
 if TYPE_CHECKING:
     from beam3r.io.dicom_series import Series
@@ -43,7 +44,7 @@ def save_image(image: sitk.Image, path: Path | str, *, series: Path | str | None
             opened = open_series(Path(series))
         with naming("image"):
             images.require_same_grid(values.grid, opened.grid)
-    with Staging() as staging:
+    with Staging(image_files(None if series is None else Path(series))) as staging:
         reserve_dose(staging, Path(path), opened)(values)
 
 
@@ -69,14 +70,7 @@ def reserve_dose(staging: Staging, path: Path, series: "Series | None") -> Calla
         raise InputError(f"{path}: an RTDOSE takes its frame of reference from a DICOM series, and none was given")
     from beam3r.io import rtdose
 
-    refuse_overwriting([path], series.paths)
     with naming(path):
         rtdose.require_frame(series)
     reserved = staging.add(path)
     return lambda dose: rtdose.write_rtdose(reserved, dose.values_zyx, series)
-
-
-def refuse_overwriting(outputs: list[Path], inputs: list[Path]) -> None:
-    for output in filter(Path.exists, outputs):
-        if any(source.exists() and output.samefile(source) for source in inputs):
-            raise InputError(f"{output}: this output would overwrite an input")

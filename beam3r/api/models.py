@@ -65,4 +65,5 @@ def _digest(stamp: Stamp) -> str:
     return digest.hexdigest()
 
 
-os.register_at_fork(after_in_child=_engine.cache_clear)  # an engine's threads do not survive a fork
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_engine.cache_clear)  # an engine's threads do not survive a fork

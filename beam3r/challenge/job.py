@@ -1,12 +1,13 @@
 """One job: every map of every image, streamed into the ten stacks."""
 
 import logging
-import resource
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -57,6 +58,7 @@ def run_job(
     *,
     generators: Generators | None = None,
     summed: bool = True,
+    other_inputs: Sequence[Path] = (),
     progress: Callable[[], None] = lambda: None,
 ) -> None:
     """Write all ten stacks and each image's sum, or after a failure nothing at all."""
@@ -68,9 +70,11 @@ def run_job(
     to_ct = {image.index: _to_ct(image, generators) for image in job.images}
 
     slots = range(sockets.SOCKET_COUNT)
-    with Staging() as staging, closing(_read_ahead(job.images)) as scans:
+    with Staging(chain(job.files(), other_inputs)) as staging, closing(_read_ahead(job.images)) as scans:
         stacks = [staging.add(sockets.stack_path(output_dir, slot)) for slot in slots]
         sums = {image.index: staging.add(sockets.sum_path(output_dir, image.index)) for image in job.images if summed}
+        for index in set(slots) - sums.keys():
+            staging.remove(sockets.sum_path(output_dir, index))
         for slot in set(slots) - {request.slot for request in requests}:
             write_patch(stacks[slot], PLACEHOLDER_GRID, Patch.empty(), frames=1)  # the platform needs all ten
         for image in job.images:
@@ -78,15 +82,23 @@ def run_job(
             with naming(image.path):
                 scan = to_ct[image.index](scan)
             _run_image(image, scan, engine, stacks, sums.get(image.index), progress)
-    for index in set(slots) - sums.keys():
-        sockets.sum_path(output_dir, index).unlink(missing_ok=True)  # an earlier job's would pass for this one's
 
     seconds = time.perf_counter() - started
     log.info(
-        "%s: %d maps on %d image(s) in %.2f s, %.1f ms a map; peak memory %d MiB",
+        "%s: %d maps on %d image(s) in %.2f s, %.1f ms a map%s",
         *(job.task, len(requests), len(job.images), seconds, 1000 * seconds / len(requests)),
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        _peak_memory(),
     )
+
+
+def _peak_memory() -> str:
+    """For the log, where the system tells it."""
+    try:
+        import resource
+    except ImportError:  # Windows
+        return ""
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return f"; peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit >> 20} MiB"
 
 
 def _to_ct(image: ImageJob, generators: Generators | None) -> Callable[[Image], Image]:

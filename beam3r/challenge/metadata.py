@@ -1,6 +1,7 @@
 """A job's beam-level metadata: which maps to compute on which image, and where each goes."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ from beam3r.challenge import sockets
 from beam3r.errors import InputError
 from beam3r.io import plan_schema, schema
 from beam3r.io.files import naming
+from beam3r.io.image_files import image_files
 from beam3r.plan.beams import Beam, Particle
 from beam3r.regions import REGIONS
 
@@ -86,6 +88,10 @@ class Job:
     @property
     def task(self) -> str:
         return f"{self.particle}-{'mri' if self.has_mr else 'ct'}"
+
+    def files(self) -> Iterator[Path]:
+        yield self.metadata_path
+        yield from image_files(*(image.path for image in self.images))
 
     @property
     def map_count(self) -> int:

@@ -37,12 +37,16 @@ def bench(
 
     from beam3r.benchmark.jobs import from_ct, from_job
     from beam3r.benchmark.report import measure, tables
+    from beam3r.challenge.metadata import read_job
     from beam3r.io.files import Staging
+    from beam3r.io.image_files import image_files
+    from beam3r.paths import bundle_files
 
-    with Staging() as staging, tempfile.TemporaryDirectory() as folder:
+    inputs = image_files(source) if particle else read_job(source).files()
+    with Staging([*inputs, plan, *bundle_files(weights)]) as staging, tempfile.TemporaryDirectory() as folder:
         record_path = staging.add(json_path) if json_path else None
         workload = from_ct(source, particle.value, plan, Path(folder)) if particle else from_job(source)
         record = measure(workload, maps, weights, device, peer, Path(folder))
         if record_path:
-            record_path.write_text(json.dumps(record, indent=2) + "\n")
+            record_path.write_text(json.dumps(record, indent=2) + "\n", "utf-8")
     Console().print(*tables(record))

@@ -61,7 +61,7 @@ def evaluate(
 
     from rich.console import Console
 
-    from beam3r.cohort.evaluate import EvaluationRequest, evaluation_jobs, results
+    from beam3r.cohort.evaluate import EvaluationRequest, evaluation_jobs, input_files, results
     from beam3r.cohort.runner import failures, require_success, run_cases
     from beam3r.evaluation import report
     from beam3r.evaluation.cases import reference_folders
@@ -74,19 +74,18 @@ def evaluate(
         labels = labels.absolute()
     criteria = GammaCriteria(gamma_percent, gamma_mm, gamma_local, gamma_cutoff) if gamma else None
     options = PlanOptions(prescription, criteria, labels, target)
-    if json_path is not None and any(json_path.resolve() == case.plan_path.resolve() for case in cases):
-        raise InputError(f"{json_path}: --json would overwrite a plan")
     predicted, weights, beside = (path and path.absolute() for path in (predicted, weights, json_path))
-    jobs = evaluation_jobs(cases, EvaluationRequest(options, predicted, partial, weights, device, beside))
+    request = EvaluationRequest(options, predicted, partial, weights, device, beside)
+    jobs = evaluation_jobs(cases, request)
 
-    with Staging() as staging:
+    with Staging(input_files(cases, request)) as staging:
         reserved = staging.add(json_path) if json_path else None
         outcomes = run_cases(jobs, scheduler, progress)
         if not (scored := results(outcomes)):
             require_success(outcomes)
         if reserved is not None:
             with writing(reserved):
-                reserved.write_text(report.as_json(scored, options, failures(outcomes)))
+                reserved.write_text(report.as_json(scored, options, failures(outcomes)), "utf-8")
     for table in report.tables(scored, options, per_map):
         Console().print(table, "")
     require_success(outcomes)

@@ -22,7 +22,7 @@ def import_weights(
       beam3r import-weights best_model_proton_thorax_mamba3_energy_bragg.pth -o weights/paper
       beam3r import-weights sct_proton_thorax.pth sct_proton_abdomen.pth -o weights/paper
     """
-    from beam3r.io.files import Staging, naming
+    from beam3r.io.files import Staging, destination, naming
     from beam3r.mr.bundles import generator_path, save_generator
     from beam3r.mr.published_weights import import_generator, is_generator
     from beam3r.nets.bundle import bundle_path, save_bundle
@@ -33,7 +33,7 @@ def import_weights(
     def reserve(checkpoint: Path, path: Path) -> Path:
         if path in sources:
             raise InputError(f"{checkpoint}: holds {path.stem} weights, as {sources[path]} does; give one of them")
-        if path.exists():
+        if destination(path).exists():
             raise InputError(f"{path}: importing would overwrite it; remove it, or use another --output")
         sources[path] = checkpoint
         return staging.add(path)

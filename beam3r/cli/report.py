@@ -64,7 +64,7 @@ def report(
         title=title,
         prescription_gy=prescription,
         target_label=target,
-        files={role: path for role, path in files.items() if path},
+        files={role: path for role, path in (files | {"names": names}).items() if path},
     )
     write_page(output, study)
     log.info("%s: %.1f MB", output, output.stat().st_size / 1e6)

@@ -7,6 +7,7 @@ import typer
 
 from beam3r.cli.console import progress
 from beam3r.cli.options import Device, Summed, Weights
+from beam3r.paths import bundle_files
 
 
 def run(
@@ -36,4 +37,12 @@ def run(
 
         generators = RegionalGenerators(weights, device)
     with progress(job.map_count) as advance:
-        run_job(job, engine, output_dir, generators=generators, summed=summed, progress=advance)
+        run_job(
+            job,
+            engine,
+            output_dir,
+            generators=generators,
+            summed=summed,
+            other_inputs=bundle_files(weights),
+            progress=advance,
+        )

@@ -1,6 +1,7 @@
 """beam3r sct"""
 
 import time
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -27,12 +28,12 @@ def sct(
     Example:
       beam3r sct mr.mha -o ct.mha
     """
-    from beam3r.api.images import refuse_overwriting
     from beam3r.io.files import Staging, naming
+    from beam3r.io.image_files import image_files
     from beam3r.io.images import read_scan, reserve_image, write_reserved
+    from beam3r.paths import bundle_files
 
-    refuse_overwriting([output], [mr])
-    with Staging() as staging:
+    with Staging(chain(image_files(mr), bundle_files(weights))) as staging:
         path = reserve_image(staging, output)
         scan = read_scan(mr)
         with naming(mr):

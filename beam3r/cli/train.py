@@ -102,6 +102,8 @@ def train(
     import torch._dynamo
     from accelerate import Accelerator
 
+    from beam3r.io.files import Staging
+    from beam3r.paths import bundle_files
     from beam3r.regions import region_named
     from beam3r.training import dose_task, recipes, sct_task
     from beam3r.training.labels import find_labels, split_by_patient
@@ -136,6 +138,7 @@ def train(
         recipe = recipe_with(maps, recipes.default_learning_rate(config, stage.value))
         task = dose_task.DoseTask(bundle, recipe, training, held_out, accelerator.device)
         summary = f"{config.preset} {config.particle}: %d training and %d validation maps"
+    Staging([] if preset else bundle_files(start)).check(task.path(output))
     trainer = Trainer(task, recipe, output, accelerator)
     if accelerator.is_main_process:
         log.info(summary, len(training), len(held_out))

@@ -1,5 +1,6 @@
 """The dose of every case of a data set."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,8 @@ from beam3r.cohort.records import record_path, unless_finished
 from beam3r.cohort.runner import Job, Outcome
 from beam3r.errors import InputError
 from beam3r.io.cases import CaseFolder, list_cases, map_path
+from beam3r.io.files import Staging
+from beam3r.io.image_files import image_files
 from beam3r.io.images import FORMATS, is_rtdose
 from beam3r.io.plans import read_plan
 from beam3r.progress import Progress
@@ -48,7 +51,18 @@ def dose_jobs(root: Path, request: DoseRequest) -> dict[str, Job]:
     for folder in filter(None, (request.output, request.per_map, request.influence)):
         if folder.is_file() or is_rtdose(folder) or folder.name.lower().endswith((*FORMATS, ".npz")):
             raise InputError(f"{folder}: expected a folder, because a data set gives a file for each case")
-    return {case.name: partial(_dose_case, case, _for_case(request, case)) for case in cases}
+    requests = {case: _for_case(request, case) for case in cases}
+    across_cases = Staging(_input_files(requests))  # a case by itself knows only its own
+    for own in requests.values():
+        for path in filter(None, (own.output, own.influence)):
+            across_cases.check(path)
+    return {case.name: partial(_dose_case, case, own) for case, own in requests.items()}
+
+
+def _input_files(requests: dict[CaseFolder, DoseRequest]) -> Iterator[Path]:
+    for case, request in requests.items():
+        yield case.plan_path
+        yield from image_files(case.image_path(request.modality), request.mask)
 
 
 def _for_case(request: DoseRequest, case: CaseFolder) -> DoseRequest:
@@ -68,7 +82,7 @@ def _dose_case(case: CaseFolder, request: DoseRequest, progress: Progress) -> Ou
     return unless_finished(
         record_path(request.output.parent, request.output.name),
         (request.modality, request.region, request.cutoff_percent, weights_digest(request.weights)),
-        filter(None, [image, case.plan_path, request.mask]),
+        [case.plan_path, *image_files(image, request.mask)],
         [*filter(None, [request.output, request.influence]), *maps],
         lambda: Outcome(summary=str(request.run(image, case.plan_path, progress))),
     )

@@ -1,5 +1,6 @@
 """The scores of every case of a data set."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,8 @@ from beam3r.evaluation import predictions
 from beam3r.evaluation.cases import open_case
 from beam3r.evaluation.scoring import CaseResult, PlanOptions, score_case
 from beam3r.io.cases import CaseFolder, map_path
+from beam3r.io.image_files import image_files
+from beam3r.paths import bundle_files
 from beam3r.progress import Progress
 
 
@@ -31,6 +34,22 @@ def evaluation_jobs(cases: list[CaseFolder], request: EvaluationRequest) -> dict
     if request.predicted is not None and not request.predicted.is_dir():
         raise InputError(f"{request.predicted}: no such folder")
     return {case.name: partial(_evaluate_case, case, request, len(cases) == 1) for case in cases}
+
+
+def input_files(cases: list[CaseFolder], request: EvaluationRequest) -> Iterator[Path]:
+    yield from bundle_files(request.weights)
+    labels = request.options.labels
+    for case in cases:
+        yield from (case.plan_path, case.record_path)
+        folders = [case.dose_folder, case.noise_folder]
+        if root := request.predicted:
+            folders += [
+                root / case.name,
+                root / case.name / "dose",
+                *([root, root / "dose"] if len(cases) == 1 else []),
+            ]
+        maps = (path for folder in folders for path in folder.glob("*.mha"))
+        yield from image_files(case.ct_path, labels and case.folder / labels, *maps)
 
 
 def results(outcomes: dict[str, Outcome]) -> list[CaseResult]:

@@ -10,7 +10,7 @@ from beam3r.demo.beams import photon_beams, proton_beams
 from beam3r.demo.phantom import NAMES, TARGET, draw_phantom
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image
-from beam3r.io.files import Staging
+from beam3r.io.files import Staging, destination
 from beam3r.io.images import write_image
 from beam3r.io.plans import read_plan, write_plan
 from beam3r.progress import Progress, silent
@@ -28,7 +28,8 @@ def write_demo(
     plans = {"photon": photon_beams(), "proton": proton_beams()}
     names = ["phantom.mha", "labels.mha", *(f"{particle}-{name}" for particle in plans for name in PARTICLE_FILES)]
     paths = [folder / name for name in names]
-    if taken := [path for path in paths if path.exists()]:  # they have plain names, and may be the user's own
+    # They have plain names, and may be the user's own.
+    if taken := [path for path in paths if destination(path).exists()]:
         raise InputError(f"{taken[0]}: exists already; give the demo a new folder")
     with Staging() as staging:
         reserved = {path.name: staging.add(path, path.suffix) for path in paths}

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, ValidationInfo, model_validator
 
 from beam3r.errors import InputError
+from beam3r.io import dicom
 from beam3r.io.files import require_file
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -50,6 +51,8 @@ class Entry(BaseModel):
 
 def load_json(path: Path) -> Any:
     require_file(path)
+    if kind := dicom.kind_of(path):
+        raise InputError(f"expected JSON, got a DICOM {kind.name.removesuffix(' Storage')} file")
     if (size := path.stat().st_size) > MAX_JSON_BYTES:
         raise InputError(f"the file has {size:,} bytes; the limit for JSON is {MAX_JSON_BYTES >> 20} MiB")
     data = path.read_bytes()

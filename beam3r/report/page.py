@@ -13,6 +13,7 @@ from string import Template
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image
 from beam3r.io.files import Staging, writing
+from beam3r.io.image_files import image_files
 from beam3r.plan.beams import PlannedBeam
 from beam3r.report.content import content
 from beam3r.report.study import DEFAULT_TITLE, Study
@@ -41,7 +42,7 @@ def write_page(path: Path | str, study: Study) -> None:
     path = Path(path)
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path}: a report's name must end in .html")
-    with Staging() as staging:
+    with Staging(image_files(*study.files.values())) as staging:
         reserved = staging.add(path)
         text = _render(study)
         with writing(reserved):

@@ -12,6 +12,7 @@ from beam3r.errors import InputError
 from beam3r.geometry.grid import IDENTITY, Image
 from beam3r.io.cases import PHANTOM, SHARE_KEY, VARIANT_SEPARATOR, CaseFolder, map_path
 from beam3r.io.files import Staging, naming, writing
+from beam3r.io.image_files import image_files
 from beam3r.io.images import FORMATS, read_ct, write_image
 from beam3r.io.plans import read_plan, write_plan
 from beam3r.io.schema import load_json
@@ -85,6 +86,7 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
         particle, rng = drawing.particle, _generator(drawing.seed, case.name, drawing.particle)
         if ct_path:
             masked = (variant + zlib.crc32(ct_path.name.encode())) % RAW_EVERY != 0
+            Staging(image_files(ct_path)).check(case.ct_path)
             source = read_ct(ct_path)
             with naming(ct_path):
                 ct = patient_variant(source, particle, rng, masked, drawing.altered)
