@@ -4,18 +4,21 @@ import signal
 import numpy as np
 import pytest
 
+from beam3r.cli.signals import STOP_SIGNALS
 from beam3r.engine import DoseEngine
 from beam3r.plan.beams import Beamlet, ControlPoint
 
 
 @pytest.fixture(autouse=True)
 def _undo_main(monkeypatch):
-    """The command line's main() takes over logging and SIGTERM, and many tests call it in this process."""
+    """The command line's main() takes over logging and signals, and many tests call it in this process."""
     for name in "handlers", "propagate":
         monkeypatch.setattr(logging.getLogger("beam3r"), name, getattr(logging.getLogger("beam3r"), name))
-    handler = signal.getsignal(signal.SIGTERM)
+    # A background job or nohup ignores signals, and the commands that tests start would inherit that.
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in STOP_SIGNALS}
     yield
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,7 @@ class Call:
 class ServerTimes:
     start_up_s: float
     calls: list[Call]
-    peak_memory_mib: int
+    peak_memory_mib: int | None
 
 
 def fit_runtime(calls: Sequence[Call]) -> dict[str, float]:
@@ -42,7 +42,7 @@ def time_server(workload: Workload, maps: int, scratch: Path, options: Sequence[
     folders = ["--input", str(scratch / "input"), "--output", str(scratch / "output")]
     started = time.perf_counter()
     command = [sys.executable, "-m", "beam3r", "serve", "--port", "0", *folders, *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="ascii", errors="replace") as server:
         try:
             assert server.stdout
             ports = (found[1] for line in server.stdout if (found := re.match(r"Ready on .*:(\d+)", line)))
@@ -52,10 +52,16 @@ def time_server(workload: Workload, maps: int, scratch: Path, options: Sequence[
             for images, count in (1, 1), (3, 3), (1, -(-maps // 4)), (1, maps):
                 write_job(scratch / "input", workload.resized(count), images)
                 calls.append(Call(images, count, _invoke(int(port))))
-            peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())
-            return ServerTimes(start_up_s, calls, int(peak[1]) // 1024 if peak else 0)
+            return ServerTimes(start_up_s, calls, _peak_memory_mib(server.pid))
         finally:
             server.terminate()
+
+
+def _peak_memory_mib(pid: int) -> int | None:
+    """Only Linux tells it of another process."""
+    status = Path(f"/proc/{pid}/status")
+    peak = re.search(rb"VmHWM:\s*(\d+)", status.read_bytes()) if status.exists() else None
+    return int(peak[1]) // 1024 if peak else None
 
 
 def _invoke(port: int) -> float:

@@ -95,4 +95,4 @@ def write_job(folder: Path, workload: Workload, images: int) -> None:
     for index in range(images):
         sockets.image_folder(folder, index).mkdir(parents=True)
         shutil.copy(workload.ct_path, sockets.image_folder(folder, index))
-    sockets.metadata_path(folder, workload.particle).write_text(json.dumps(entries, default=float))
+    sockets.metadata_path(folder, workload.particle).write_text(json.dumps(entries, default=float), "utf-8")

@@ -32,7 +32,7 @@ def measure(
         "particle": workload.particle,
         "size_xyz": ct.grid.shape_zyx[::-1],
         "device": str(engine.device),
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         **asdict(server),
         **costs,
         "reference_maps": reference,
@@ -58,7 +58,8 @@ def tables(record: dict[str, Any]) -> Iterator[Table]:
     summary.add_row("Fitted: per map", f"{1000 * record['per_map_s']:.1f} ms")
     summary.add_row(f"Fitted: 1 image, {record['reference_maps']} maps", f"{record['reference_job_s']:.1f} s")
     summary.add_row("Start-up", f"{record['start_up_s']:.1f} s")
-    summary.add_row("Peak memory", f"{record['peak_memory_mib']} MiB")
+    if record["peak_memory_mib"] is not None:
+        summary.add_row("Peak memory", f"{record['peak_memory_mib']} MiB")
     if peer := record.get("peer"):
         summary.add_section()
         summary.add_row(f"{peer['name']} on the CPU, computing only", f"{1000 * peer['per_map_s']:.1f} ms")

@@ -55,7 +55,10 @@ def serve_jobs(
     listener.listen()
     log.info("Ready on http://%s:%d", *listener.getsockname()[:2])
     sys.stdout.flush()
-    server.run([listener])
+    try:
+        server.run([listener])
+    finally:
+        server.should_exit = True  # after a signal that Uvicorn does not handle, such as SIGHUP
 
 
 def create_app(

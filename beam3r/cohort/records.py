@@ -29,7 +29,7 @@ def unless_finished(
             return Outcome(stored["result"], skipped=True)
     outcome = work()
     with Staging() as staging, writing(record):
-        staging.add(record).write_text(json.dumps({"fingerprint": fingerprint(), "result": outcome.result}))
+        staging.add(record).write_text(json.dumps({"fingerprint": fingerprint(), "result": outcome.result}), "utf-8")
     return outcome
 
 

@@ -31,10 +31,7 @@ def proton_job(folder, maps):
 @contextmanager
 def started(*arguments):
     command = [sys.executable, TEST.parent / "inference.py", *arguments]
-    # A shell's background job ignores SIGINT, and its children would inherit that.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        signal.signal(signal.SIGINT, inherited)
         try:
             yield process
         finally:
@@ -64,7 +61,7 @@ def test_an_image_in_the_other_modalitys_socket_is_refused(beam3r, tmp_path, cas
 
 
 def test_a_ct_job_does_not_import_monai(tmp_path):
-    script = "import sys, pathlib, beam3r.cli as c; c.run(*map(pathlib.Path, sys.argv[1:])); print(*sys.modules)"
+    script = "import sys, pathlib, beam3r.cli.run as c; c.run(*map(pathlib.Path, sys.argv[1:])); print(*sys.modules)"
     command = [sys.executable, "-c", script, proton_job(tmp_path / "input", 1), tmp_path / "output"]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "beam3r.engine" in imported and "monai" not in imported
@@ -74,11 +71,13 @@ def test_missing_weights_stop_the_server_from_starting(beam3r, tmp_path):
     assert "photon.safetensors" in beam3r("serve", "--port", 0, "--weights", tmp_path)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_stopped_run_leaves_nothing(tmp_path, stop):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_stopped_run_leaves_nothing_however_often_it_is_signalled(tmp_path, stop):
     with started("run", proton_job(tmp_path / "input", 5000), tmp_path / "output") as process:
         wait_for_a_stack_in_progress(process, tmp_path / "output")
-        process.send_signal(stop)
+        while (tmp_path / "output").exists() and process.poll() is None:
+            process.send_signal(stop)
+            time.sleep(0.001)
         assert process.communicate(timeout=120)[1] == ""
     assert process.returncode == 128 + stop
     assert not (tmp_path / "output").exists()

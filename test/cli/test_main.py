@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from beam3r.cli import app
+from beam3r.cli.commands import app
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = typer.main.get_command(app).commands

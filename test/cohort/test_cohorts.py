@@ -86,9 +86,7 @@ def test_a_stale_or_damaged_result_does_not_count_as_finished(capfd, aim):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_ends_the_run_and_keeps_the_finished_cases(monkeypatch, request, number, status):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_a_signal_ends_the_run_and_keeps_the_finished_cases(monkeypatch, number, status):
     prepare = DoseEngine.prepare
 
     def interrupted(engine, ct):

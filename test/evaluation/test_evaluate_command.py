@@ -8,7 +8,7 @@ import pytest
 import SimpleITK as sitk
 
 from beam3r import DoseCalculator
-from beam3r.cli import app
+from beam3r.cli.commands import app
 from beam3r.cohort import evaluate as cohort
 from beam3r.errors import InputError
 from beam3r.evaluation.scoring import score_case

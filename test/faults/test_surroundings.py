@@ -36,7 +36,7 @@ def test_an_energy_from_numpy_gives_the_same_dose(shipped, aim):
 
 
 def test_pytorch_running_out_of_memory_is_one_line(monkeypatch):
-    monkeypatch.setattr(cli, "app", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr("beam3r.cli.commands.app", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(SystemExit, match="out of memory"):
         cli.main([])
 
