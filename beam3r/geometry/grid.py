@@ -1,5 +1,6 @@
 """Voxel grids, and values on them. Grid owns every conversion between indices and millimetres."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from beam3r.errors import InputError
 Vector = tuple[float, float, float]
 Index = tuple[int, int, int]
 IDENTITY = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0)
+RAS_SIGNS = np.array([-1.0, -1.0, 1.0])  # from RAS to LPS, and back
 
 
 def as_vector(values: ArrayLike) -> Vector:
@@ -44,6 +46,20 @@ class Grid:
             raise InputError(f"origin: expected finite millimetres, got {self.origin_xyz_mm}")
         if not np.allclose(self.axes.T @ self.axes, np.eye(3), atol=1e-3):
             raise InputError(f"direction: the axes are not perpendicular unit vectors, got {self.direction}")
+
+    @classmethod
+    def from_axes(
+        cls, shape_zyx: Index, axes: ArrayLike, spacing_xyz_mm: ArrayLike, origin_xyz_mm: ArrayLike
+    ) -> "Grid":
+        """`axes` are columns. A negative spacing is a flip."""
+        spacing_mm = np.asarray(spacing_xyz_mm, float)
+        direction = np.reshape(axes, (3, 3)) * np.where(spacing_mm < 0, -1.0, 1.0) + 0.0  # leaves no negative zero
+        return cls(shape_zyx, as_vector(abs(spacing_mm)), as_vector(origin_xyz_mm), tuple(direction.ravel().tolist()))
+
+    @property
+    def corners_mm(self) -> np.ndarray:
+        """The eight outer corners of the outermost voxels."""
+        return self.to_mm(np.array(list(itertools.product((0, 1), repeat=3))) * self.shape_zyx[::-1] - 0.5)
 
     @property
     def axes(self) -> np.ndarray:

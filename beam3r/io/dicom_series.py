@@ -1,42 +1,73 @@
-"""A CT or MR series: a folder with one DICOM file for each slice. Its geometry comes from the slices' positions."""
+"""A CT or MR series: a folder of DICOM files, or one multi-frame file. The slices' positions give its grid."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydicom import Dataset, uid
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
-from beam3r.io.dicom import is_dicom, kind_of, parsing, read_dataset, read_pixels, required
-from beam3r.io.dicom_geometry import numbers, stack_planes
+from beam3r.io.dicom import is_dicom, kind_of, parsing, read_dataset, read_pixels
+from beam3r.io.dicom_geometry import numbers, plane_axes, stack_planes
 from beam3r.io.files import naming
 
 MAX_FILES = 10_000
-MODALITIES = {uid.CTImageStorage: "CT", uid.MRImageStorage: "MR"}
+MODALITIES = {
+    **dict.fromkeys([uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage], "CT"),
+    **dict.fromkeys([uid.MRImageStorage, uid.EnhancedMRImageStorage, uid.LegacyConvertedEnhancedMRImageStorage], "MR"),
+}
 PADDING_HU, HIGHEST_TISSUE_HU = -1024, 3071
-# A slice that differs from the first in one of these belongs to another image.
-SHARED_TEXT = "FrameOfReferenceUID", "SOPClassUID", "Rows", "Columns", "PatientPosition"
+MOST_STRAY_PICTURES, STRAY_ANGLE_DEG = 3, 20.0
+# A slice that differs from the others in one of these belongs to another image.
+SHARED_TEXT = "FrameOfReferenceUID", "SOPClassUID", "Rows", "Columns"
 SHARED_NUMBERS = {"PixelSpacing": 2, "ImageOrientationPatient": 6}
+# What a multi-frame file says of each frame, or of all, in place of a slice's own fields (PS3.3 C.7.6.16.2).
+FUNCTIONAL_GROUPS = (
+    *("PixelMeasuresSequence", "PlanePositionSequence", "PlaneOrientationSequence"),
+    "PixelValueTransformationSequence",
+)
+FRAME_FIELDS = (
+    *SHARED_TEXT,
+    *SHARED_NUMBERS,
+    *("SeriesInstanceUID", "ImagePositionPatient", "PatientPosition", "PhotometricInterpretation"),
+    *("RescaleSlope", "RescaleIntercept", "RescaleType", "RealWorldValueMappingSequence"),
+    *("PixelPaddingValue", "PixelPaddingRangeLimit"),
+)
+
+
+class Slice(NamedTuple):
+    name: str  # for errors
+    path: Path
+    frame: int
+    fields: Dataset
 
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """The checked headers of a series. `paths` are in the order of the grid's slices."""
+    """The checked headers of a series. `slices` are in the order of the grid's."""
 
     modality: str
     grid: Grid
-    paths: list[Path]
-    header: Dataset  # of one slice
+    slices: list[Slice]
+    header: Dataset  # of one file
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(dict.fromkeys(slice_.path for slice_ in self.slices))
 
     def read(self) -> Image:
         """Rescaled values as float32: HU for a CT."""
         values_zyx = np.empty(self.grid.shape_zyx, np.float32)
-        for path, plane in zip(self.paths, values_zyx, strict=True):
-            with naming(path.name), parsing():
-                _read_plane(path, self.modality, plane)
+        path = None
+        for slice_, plane in sorted(zip(self.slices, values_zyx, strict=True), key=lambda pair: pair[0].path):
+            with naming(slice_.name), parsing():
+                if slice_.path != path:
+                    frames = read_pixels(read_dataset(path := slice_.path))
+                _rescale(frames[slice_.frame], slice_.fields, plane)
         return Image(self.grid, values_zyx)
 
 
@@ -44,19 +75,18 @@ def holds_dicom(folder: Path) -> bool:
     return folder.is_dir() and any(map(is_dicom, _files(folder)))
 
 
-def open_series(folder: Path) -> Series:
+def open_series(path: Path) -> Series:
     """Other files may lie beside the series, such as its structure set, plan and dose."""
-    headers = _slice_headers(folder)
-    (first_path, first), positions_mm = next(iter(headers.items())), []
-    _require_one_series(headers)
-    for path, header in headers.items():
-        with naming(path.name), parsing():
-            positions_mm.append(numbers(header, "ImagePositionPatient", 3))
-            _check_slice(header, first, first_path.name)
-    paths = list(headers)
+    slices = _without_pictures(_slices_in_folder(path) if path.is_dir() else _slices_in_file(path))
+    _require_one_series(slices)
+    usual, positions_mm = _most_usual(slices), []
+    for slice_ in [usual, *slices]:
+        with naming(slice_.name), parsing():
+            positions_mm.append(numbers(slice_.fields, "ImagePositionPatient", 3))
+            _check_slice(slice_.fields, usual)
     with parsing():
-        grid, order = stack_planes(first, np.array(positions_mm), [path.name for path in paths])
-    return Series(MODALITIES[first.SOPClassUID], grid, [paths[index] for index in order], first)
+        grid, order = stack_planes(usual.fields, np.array(positions_mm[1:]), [slice_.name for slice_ in slices])
+        return Series(_modality(usual.fields), grid, [slices[index] for index in order], read_dataset(usual.path))
 
 
 def _files(folder: Path) -> list[Path]:
@@ -66,70 +96,147 @@ def _files(folder: Path) -> list[Path]:
     return sorted(path for path in paths if path.is_file() or not path.exists())  # a broken link is a lost slice
 
 
-def _slice_headers(folder: Path) -> dict[Path, Dataset]:
-    headers: dict[Path, Dataset] = {}
-    foreign, other_kinds = [], set()
+def _slices_in_file(path: Path) -> list[Slice]:
+    if (kind := (header := read_dataset(path)).SOPClassUID) not in MODALITIES:
+        raise InputError(f"SOPClassUID: expected a CT, MR or RT Dose image, got {kind.name}")
+    if len(slices := _slices(path, header)) < 2:
+        raise InputError("this is one slice of a DICOM series; give its folder")
+    return slices
+
+
+def _slices_in_folder(folder: Path) -> list[Slice]:
+    slices, foreign, other_kinds = [], [], set()
     for path in _files(folder):
         with naming(path.name), parsing():
             if (kind := kind_of(path)) is None:
                 foreign.append(path)
             elif kind not in MODALITIES:
                 other_kinds.add(kind.name)
-            elif "LOCALIZER" not in ((header := read_dataset(path)).get("ImageType") or ()):
-                required(header, "SeriesInstanceUID")
-                headers[path] = header
+            elif "LOCALIZER" in ((header := read_dataset(path)).get("ImageType") or ()):
+                other_kinds.add("localizers")
+            else:
+                slices += _slices(path, header)
     # The loss of the first or last slice leaves no gap, so a file that is named like a slice must be one.
-    patterns = {_name_pattern(path) for path in headers}
+    patterns = {_name_pattern(slice_.path) for slice_ in slices}
     for path in foreign:
         if path.suffix.lower() == ".dcm" or _name_pattern(path) in patterns:
             raise InputError(f"{path.name}: the file is truncated or is not DICOM")
-    if not headers:
+    if not slices:
         cause = f"only {', '.join(sorted(other_kinds))}" if other_kinds else "none; subfolders are not searched"
-        raise InputError(f"expected a folder of DICOM CT or MR files with one slice each, found {cause}")
-    return headers
+        raise InputError(f"expected a folder of DICOM CT or MR files, found {cause}")
+    return slices
 
 
 def _name_pattern(path: Path) -> str:
     return re.sub(r"\d+", "0", path.name)
 
 
-def _require_one_series(headers: dict[Path, Dataset]) -> None:
+def _slices(path: Path, header: Dataset) -> list[Slice]:
+    if "PixelData" not in header:
+        raise InputError("PixelData: missing; the file is truncated or incomplete")
+    with parsing():
+        per_frame = header.get("PerFrameFunctionalGroupsSequence") or []
+        if (count := int(header.get("NumberOfFrames") or 1)) != (len(per_frame) or 1):
+            raise InputError(f"PerFrameFunctionalGroupsSequence: describes {len(per_frame)} of {count} frames")
+        if not per_frame:
+            return [Slice(path.name, path, 0, _gathered([header]))]
+        shared = header.get("SharedFunctionalGroupsSequence") or []
+        return [
+            Slice(f"{path.name} frame {index + 1}", path, index, _gathered([header, *shared, own]))
+            for index, own in enumerate(per_frame)
+        ]
+
+
+def _gathered(sources: list[Dataset]) -> Dataset:
+    """The fields that matter, from these and their functional groups. A later source overrides an earlier one."""
+    fields = Dataset()
+    for source in sources:
+        for item in [source, *(item for group in FUNCTIONAL_GROUPS for item in source.get(group) or [])]:
+            for keyword in filter(item.__contains__, FRAME_FIELDS):
+                fields.add(item[keyword])
+    return fields
+
+
+def _without_pictures(slices: list[Slice]) -> list[Slice]:
+    """Scouts, the key picture of a reformat, and screenshots need not say what they are. They are not in the stack."""
+    normals = {}
+    for index, slice_ in enumerate(slices):
+        with naming(slice_.name), parsing():
+            if slice_.fields.get("ImageOrientationPatient"):
+                normals[index] = plane_axes(slice_.fields)[2]
+    if not normals:
+        return slices
+    usual_normal = np.linalg.eigh(sum(np.outer(normal, normal) for normal in normals.values()))[1][:, -1]
+    parallel = {i for i, normal in normals.items() if abs(normal @ usual_normal) > np.cos(np.radians(STRAY_ANGLE_DEG))}
+    # One that has no orientation but belongs to the stack's series is a damaged slice, and stays to be refused.
+    series = [slice_.fields.get("SeriesInstanceUID") for slice_ in slices]
+    own = {str(series[index]) for index in parallel}
+    stack = [s for i, s in enumerate(slices) if i in parallel or (i not in normals and str(series[i]) in own)]
+    return stack if len(slices) - len(stack) <= min(MOST_STRAY_PICTURES, len(stack) - 1) else slices
+
+
+def _require_one_series(slices: list[Slice]) -> None:
     names = defaultdict(list)
-    for path, header in headers.items():
-        names[str(header.SeriesInstanceUID)].append(path.name)
+    for slice_ in slices:
+        names[str(slice_.fields.get("SeriesInstanceUID"))].append(slice_.name)
     if len(names) > 1:
         groups = sorted(names.values(), key=len, reverse=True)[:3]
         listed = ", ".join(f"one of {len(group)} with {group[0]}" for group in groups)
         raise InputError(f"SeriesInstanceUID: the folder mixes {len(names)} series ({listed}); give a folder of one")
 
 
-def _check_slice(header: Dataset, first: Dataset, first_name: str) -> None:
+def _most_usual(slices: list[Slice]) -> Slice:
+    """The others are compared with it, so that an error blames the odd one."""
+    traits = [str([slice_.fields.get(keyword) for keyword in (*SHARED_TEXT, *SHARED_NUMBERS)]) for slice_ in slices]
+    return slices[traits.index(Counter(traits).most_common(1)[0][0])]
+
+
+def _check_slice(fields: Dataset, usual: Slice) -> None:
     # Without the field a series is taken as a NIfTI file is, which cannot state a position at all.
-    if (position := header.get("PatientPosition") or "HFS").strip().upper() != "HFS":
+    if (position := _text(fields, "PatientPosition")) not in ("", "HFS"):
         raise InputError(f"PatientPosition: only head-first supine (HFS) is modelled, got {position!r:.20}")
-    if (colours := required(header, "PhotometricInterpretation")) != "MONOCHROME2":
-        raise InputError(f"PhotometricInterpretation: expected MONOCHROME2, got {colours!r:.20}")
-    required(header, "Columns")
-    differing = [keyword for keyword in SHARED_TEXT if header.get(keyword) != first.get(keyword)]
+    if (colours := _text(fields, "PhotometricInterpretation")) not in ("", "MONOCHROME1", "MONOCHROME2"):
+        raise InputError(f"PhotometricInterpretation: expected shades of grey, got {colours!r:.20}")
+    # US is unspecified, which converters write for any image. Some scanners spell out Hounsfield, and not alike.
+    if _is_ct(fields) and not re.fullmatch(r"|HU|US|HOUN.*", units := _text(fields, "RescaleType")):
+        raise InputError(f"RescaleType: expected Hounsfield units (HU), got {units!r:.20}; export the CT in HU")
+    differing = [keyword for keyword in SHARED_TEXT if fields.get(keyword) != usual.fields.get(keyword)]
     for keyword, count in SHARED_NUMBERS.items():
-        if abs(numbers(header, keyword, count) - numbers(first, keyword, count)).max() > 1e-4:
+        if abs(numbers(fields, keyword, count) - numbers(usual.fields, keyword, count)).max() > 1e-4:
             differing.append(keyword)
     if differing:
-        raise InputError(f"{differing[0]}: differs from that of {first_name}; the folder mixes different images")
+        raise InputError(f"{differing[0]}: differs from that of {usual.name}; the folder mixes different images")
 
 
-def _read_plane(path: Path, modality: str, plane: np.ndarray) -> None:
-    stored = read_dataset(path)
-    required(stored, "PixelData")
-    slope, intercept = 1.0, 0.0
-    if modality == "CT" or stored.get("RescaleSlope") is not None:
-        slope, intercept = (float(numbers(stored, key, 1)[0]) for key in ("RescaleSlope", "RescaleIntercept"))
-        if slope == 0:
-            raise InputError("RescaleSlope: expected a number other than 0")
-    np.multiply(read_pixels(stored)[0], np.float32(slope), out=plane)
+def _text(fields: Dataset, keyword: str) -> str:
+    return str(fields.get(keyword) or "").strip().upper()
+
+
+def _is_ct(fields: Dataset) -> bool:
+    return MODALITIES[fields.SOPClassUID] == "CT"
+
+
+def _modality(fields: Dataset) -> str:
+    """A CT scanner's map of something else, such as blood flow, can be read but is no CT."""
+    if _is_ct(fields) and _text(fields, "RescaleType") == "US":
+        mappings = fields.get("RealWorldValueMappingSequence") or []
+        units = [code.get("CodeValue") for item in mappings for code in item.get("MeasurementUnitsCodeSequence") or []]
+        if units and "[hnsf'U]" not in units:
+            return f"a map in {units[0]} (RescaleType US)"
+    return MODALITIES[fields.SOPClassUID]
+
+
+def _rescale(stored: np.ndarray, fields: Dataset, plane: np.ndarray) -> None:
+    slope, intercept = (
+        float(numbers(fields, keyword, 1)[0]) if _is_ct(fields) or fields.get(keyword) is not None else default
+        for keyword, default in (("RescaleSlope", 1.0), ("RescaleIntercept", 0.0))
+    )
+    if slope == 0:
+        raise InputError("RescaleSlope: expected a number other than 0")
+    np.multiply(stored, np.float32(slope), out=plane)
     plane += intercept
-    if modality == "CT" and (padding := stored.get("PixelPaddingValue")) is not None:
-        ends_hu = np.array([padding, stored.get("PixelPaddingRangeLimit") or padding]) * slope + intercept
+    if _is_ct(fields) and (padding := fields.get("PixelPaddingValue")) is not None:
+        ends_hu = np.array([padding, fields.get("PixelPaddingRangeLimit") or padding]) * slope + intercept
         # Low padding is air as it stands, and some converters wrongly declare 0, which would cut holes in water.
         if ends_hu.min() > HIGHEST_TISSUE_HU:
             plane[(plane > ends_hu.min() - 0.5) & (plane < ends_hu.max() + 0.5)] = PADDING_HU

@@ -1,7 +1,9 @@
-"""3D scalar images as MetaImage, NIfTI, NRRD or DICOM. pydicom takes a while to import, so that waits for its use."""
+"""3D scalar images as MetaImage, NIfTI, NRRD or DICOM.
 
-import errno
-import math
+ITK opens none of these files. It passes over damage and units, takes the voxels of x.nii for those of x.nii.gz, and
+leaves names to C libraries that differ between systems. pydicom takes a while to import, so that waits for its use.
+"""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,19 +12,19 @@ import SimpleITK as sitk
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
-from beam3r.io import integrity, metaimage, nifti
-from beam3r.io.dicom import is_dicom
+from beam3r.io import integrity, metaimage, nifti, nrrd
+from beam3r.io.dicom import is_dicom, kind_of
 from beam3r.io.files import Staging, naming, require_file, writing
 
 if TYPE_CHECKING:
     from beam3r.io.dicom_series import Series
 
 FORMATS = {
-    ".mha": "MetaImageIO",
-    ".mhd": "MetaImageIO",
-    ".nii": "NiftiImageIO",
-    ".nii.gz": "NiftiImageIO",
-    ".nrrd": "NrrdImageIO",
+    ".mha": metaimage.read,
+    ".mhd": metaimage.read,
+    ".nii": nifti.read,
+    ".nii.gz": nifti.read,
+    ".nrrd": nrrd.read,
 }
 OUTPUT_SUFFIXES = (".mha", ".nii", ".nii.gz", ".nrrd")  # a header and its data file cannot be replaced in one step
 RTDOSE_SUFFIX = ".dcm"
@@ -43,22 +45,15 @@ class Scan(NamedTuple):
 
 
 def read_scan(path: Path | str) -> Scan:
-    """An image file, a folder with a DICOM CT or MR series, or a DICOM RT Dose file."""
+    """An image file, a DICOM CT or MR series as a folder or a multi-frame file, or a DICOM RT Dose file."""
     path = Path(path)
     with naming(path):
-        if path.is_dir():
-            from beam3r.io.dicom_series import open_series
-
-            series = open_series(path)
-            scan = Scan(series.read(), series.modality, series)
-        else:
+        if not path.is_dir():
             require_file(path)
-            if is_dicom(path) or is_rtdose(path):
-                from beam3r.io.rtdose import read_rtdose
-
-                scan = Scan(read_rtdose(path), "RTDOSE")
-            else:
-                scan = Scan(_read(path))
+        if path.is_dir() or is_dicom(path) or is_rtdose(path):
+            scan = _read_dicom(path)
+        else:
+            scan = Scan(FORMATS[_suffix(path, tuple(FORMATS), ", unless the file is DICOM")](path))
         _check_values(scan.image.values_zyx)
     return scan
 
@@ -137,15 +132,8 @@ def reserve_image(staging: Staging, path: Path) -> Path:
 def write_reserved(path: Path, image: Image) -> None:
     if image.values_zyx.dtype == bool:
         image = Image(image.grid, image.values_zyx.view(np.uint8))
-    if not path.name.endswith(OUTPUT_SUFFIXES):
-        with writing(path):
-            metaimage.write_dense(path, image.grid, image.values_zyx)
-        return
-    try:
-        sitk.WriteImage(to_sitk(image), str(path), useCompression=True, compressionLevel=1)
-        _read(path)  # ITK does not report every failed write
-    except (RuntimeError, InputError) as error:
-        raise OSError(errno.EIO, "Could not write the whole image; is the disk full?", str(path)) from error
+    with writing(path):
+        {".nii": nifti, ".gz": nifti, ".nrrd": nrrd}.get(path.suffix, metaimage).write(path, image)
 
 
 def to_sitk(image: Image) -> sitk.Image:
@@ -159,23 +147,16 @@ def to_sitk(image: Image) -> sitk.Image:
 def from_sitk(image: sitk.Image) -> Image:
     """A copy, checked as a file would be."""
     grid = grid_of(image)
-    _require_scalar(image.GetNumberOfComponentsPerPixel())
+    integrity.require_scalar(image.GetNumberOfComponentsPerPixel())
     values_zyx = sitk.GetArrayFromImage(image)
     _check_values(values_zyx)
     return Image(grid, values_zyx)
 
 
-def grid_of(source: sitk.Image | sitk.ImageFileReader) -> Grid:
+def grid_of(source: sitk.Image) -> Grid:
     size = source.GetSize()
     integrity.require_size(size)
-    spacing = np.array(source.GetSpacing())
-    axes = np.reshape(source.GetDirection(), (3, 3)) * np.where(spacing < 0, -1, 1)  # a negative step is a flip
-    return Grid(size[::-1], tuple(np.abs(spacing).tolist()), source.GetOrigin(), tuple(axes.ravel().tolist()))
-
-
-def _require_scalar(components: int) -> None:
-    if components != 1:
-        raise InputError(f"pixel type: expected one value a voxel, got {components}")
+    return Grid.from_axes(size[::-1], source.GetDirection(), source.GetSpacing(), source.GetOrigin())
 
 
 def _check_values(values_zyx: np.ndarray) -> None:
@@ -192,26 +173,13 @@ def _suffix(path: Path, known: tuple[str, ...], advice: str = "") -> str:
     raise InputError(f"unknown image format; the name must end in one of {', '.join(known)}{advice}")
 
 
-def _read(path: Path) -> Image:
-    image_io = FORMATS[_suffix(path, tuple(FORMATS), "; for a DICOM series, give its folder")]
-    if image_io == "MetaImageIO":
-        metaimage.read_header(path)  # names the missing field, where ITK would print a page of its own
-    sform = nifti.read_sform(path) if image_io == "NiftiImageIO" else None
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO(image_io)
-    reader.SetFileName(str(path))
-    try:
-        reader.ReadImageInformation()
-        grid = grid_of(reader)
-        _require_scalar(reader.GetNumberOfComponents())
-        if image_io == "MetaImageIO":
-            return Image(grid, metaimage.read_voxels(path, math.prod(grid.shape_zyx)).reshape(grid.shape_zyx))
-        if image_io == "NiftiImageIO":
-            nifti.require_place(sform, grid)
-            nifti.check_voxels(path, grid)
-        else:
-            integrity.check_nrrd(path)
-        return Image(grid, sitk.GetArrayFromImage(reader.Execute()))
-    except RuntimeError as error:
-        cause = str(error).strip().splitlines()[-1].split("): ")[-1]
-        raise InputError(f"the file is truncated, corrupt or not in the format that its name says ({cause})") from error
+def _read_dicom(path: Path) -> Scan:
+    from pydicom.uid import RTDoseStorage
+
+    from beam3r.io.dicom_series import open_series
+    from beam3r.io.rtdose import read_rtdose
+
+    if path.is_file() and kind_of(path) == RTDoseStorage:
+        return Scan(read_rtdose(path), "RTDOSE")
+    series = open_series(path)
+    return Scan(series.read(), series.modality, series)

@@ -1,6 +1,7 @@
-"""The MetaImage container. ITK returns wrong voxels from a cut or damaged one, so its body is decoded here."""
+"""MetaImage: a text header, then the voxels or the name of their file."""
 
-import re
+import io
+import math
 from pathlib import Path
 from typing import BinaryIO
 
@@ -8,7 +9,9 @@ import numpy as np
 from isal import isal_zlib
 
 from beam3r.errors import InputError
-from beam3r.geometry.grid import Grid
+from beam3r.geometry.grid import Grid, Image, as_index
+from beam3r.io import integrity
+from beam3r.io.integrity import parse_integers, parse_numbers
 
 ELEMENT_TYPES = {
     "MET_CHAR": "i1",
@@ -24,14 +27,8 @@ ELEMENT_TYPES = {
     "MET_LONG": "i4",
     "MET_ULONG": "u4",
 }
-# Each holds NDims to this power of numbers.
-GEOMETRY_FIELDS = {
-    **dict.fromkeys(["DimSize", "ElementSpacing", "ElementSize", "Offset", "Origin", "Position"], 1),
-    **dict.fromkeys(["TransformMatrix", "Rotation", "Orientation"], 2),
-}
-NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-MAX_HEADER_BYTES = 1 << 20
-CHUNK_BYTES = 1 << 22
+ORIGIN_FIELDS = "Offset", "Origin", "Position"
+DIRECTION_FIELDS = "TransformMatrix", "Rotation", "Orientation"
 
 
 def format_header(grid: Grid, dtype: np.dtype, compressed_bytes: int, frames: int | None = None) -> bytes:
@@ -57,45 +54,63 @@ def format_header(grid: Grid, dtype: np.dtype, compressed_bytes: int, frames: in
     return "".join(f"{key} = {' '.join(map(str, values))}\n" for key, values in fields.items()).encode()
 
 
-def write_dense(path: Path, grid: Grid, values_zyx: np.ndarray) -> None:
-    little_endian = np.ascontiguousarray(values_zyx, values_zyx.dtype.newbyteorder("<"))
-    body = isal_zlib.compress(little_endian.data, 1)
+def write(path: Path, image: Image) -> None:
+    values = integrity.little_endian(image.values_zyx)
+    body = isal_zlib.compress(values.data, 1)
     with path.open("wb") as file:
-        file.write(format_header(grid, little_endian.dtype, len(body)))
+        file.write(format_header(image.grid, values.dtype, len(body)))
         file.write(body)
+
+
+def read(path: Path) -> Image:
+    fields, offset = read_header(path)
+    grid = _grid(fields)
+    integrity.require_scalar(*parse_integers("ElementNumberOfChannels", fields.get("ElementNumberOfChannels", "1"), 1))
+    stored = _read_voxels(path, fields, offset, math.prod(grid.shape_zyx)).reshape(grid.shape_zyx)
+    (slope,) = _numbers(fields, ("ElementToIntensityFunctionSlope",), np.ones(1))
+    (intercept,) = _numbers(fields, ("ElementToIntensityFunctionOffset",), np.zeros(1))
+    return Image(grid, integrity.rescaled(stored, slope, intercept))
 
 
 def read_header(path: Path) -> tuple[dict[str, str], int]:
     """The header's fields, and the offset of the first byte after it."""
     fields: dict[str, str] = {}
     with path.open("rb") as file:
-        while "ElementDataFile" not in fields and (line := file.readline(MAX_HEADER_BYTES - file.tell())):
-            key, _, value = line.decode(errors="surrogateescape").partition("=")
+        while "ElementDataFile" not in fields and (line := file.readline(integrity.MAX_HEADER_BYTES - file.tell())):
+            key, _, value = line.decode("utf-8-sig", "surrogateescape").partition("=")
             fields[key.strip()] = value.strip()
         for key in "NDims", "DimSize", "ElementType", "ElementDataFile":
             if not fields.get(key):
                 raise InputError(f"{key}: missing from the header; the file is truncated or is not a MetaImage")
         if fields["ElementType"] not in ELEMENT_TYPES:
             raise InputError(f"ElementType: expected a scalar type such as MET_SHORT, got {fields['ElementType']}")
-        _check_geometry(fields)
         return fields, file.tell()
 
 
-def _check_geometry(fields: dict[str, str]) -> None:
-    """ITK reads a missing or misspelt number as zero, and so would move the image."""
-    if not fields["NDims"].isdecimal():
-        raise InputError(f"NDims: expected a whole number, got {fields['NDims']:.40}")
-    for key, power in GEOMETRY_FIELDS.items():
-        if key in fields:
-            words, count = fields[key].split(), int(fields["NDims"]) ** power
-            if len(words) != count or not all(map(NUMBER.fullmatch, words)):
-                raise InputError(f"{key}: expected {count} numbers, got {fields[key]:.80}")
+def _grid(fields: dict[str, str]) -> Grid:
+    size_xyz = parse_integers("DimSize", fields["DimSize"], *parse_integers("NDims", fields["NDims"], 1))
+    integrity.require_size(size_xyz)
+    if (key := next((key for key in ("ElementSpacing", "ElementSize") if key in fields), None)) is None:
+        raise InputError("ElementSpacing: missing from the header; the file states no spacing")
+    # Programs disagree on whether its letters name the start or the end of each axis. RAI is ITK's name for LPS.
+    letters = fields.get("AnatomicalOrientation", "").strip("?")
+    if letters not in ("", "RAI") and not fields.keys() & DIRECTION_FIELDS:
+        raise InputError(f"AnatomicalOrientation: {letters:.20} is ambiguous without a TransformMatrix; add one")
+    unit_mm = integrity.mm_per_unit("DistanceUnits", fields.get("DistanceUnits", ""))
+    axes = _numbers(fields, DIRECTION_FIELDS, np.eye(3).ravel()).reshape(3, 3).T
+    spacing, origin = parse_numbers(key, fields[key], 3), _numbers(fields, ORIGIN_FIELDS, np.zeros(3))
+    return Grid.from_axes(as_index(size_xyz[::-1]), axes, spacing * unit_mm, origin * unit_mm)
 
 
-def read_voxels(path: Path, count: int) -> np.ndarray:
-    """All `count` voxels, flat and in native byte order, after checking the body's length and checksum."""
-    fields, offset = read_header(path)
+def _numbers(fields: dict[str, str], synonyms: tuple[str, ...], default: np.ndarray) -> np.ndarray:
+    found = {key: parse_numbers(key, fields[key], len(default)) for key in synonyms if key in fields}
+    first = next(iter(found.values()), default)
+    if not all(np.allclose(numbers, first) for numbers in found.values()):
+        raise InputError(f"{' and '.join(found)}: these name one thing, but differ; keep one")
+    return first
 
+
+def _read_voxels(path: Path, fields: dict[str, str], offset: int, count: int) -> np.ndarray:
     def is_set(key: str, default: str = "False") -> bool:
         return fields.get(key, default)[:1] in ("T", "t", "1")
 
@@ -107,38 +122,30 @@ def read_voxels(path: Path, count: int) -> np.ndarray:
             raise InputError(f"ElementDataFile: expected LOCAL or one file beside the header, but found no {name}")
 
     order = ">" if is_set("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", "False")) else "<"
-    voxels = np.empty(count, order + ELEMENT_TYPES[fields["ElementType"]])
-    skipped = fields.get("HeaderSize", "0")
-    if skipped == "-1":  # the voxels are the last bytes of the file
-        offset = max(offset, path.stat().st_size - voxels.nbytes)
-    elif skipped.isdecimal():
-        offset = int(skipped) or offset
-    with path.open("rb") as file:
-        file.seek(offset)
-        target = voxels.view(np.uint8)
-        found = _inflate_into(file, target) if is_set("CompressedData") else file.readinto(target.data)
-        if found < voxels.nbytes:
-            raise InputError(f"voxels: the file is truncated; it holds {found} of {voxels.nbytes} bytes")
-        if not is_set("CompressedData") and file.read(64).strip():
-            raise InputError("voxels: the file holds more data than DimSize and ElementType describe")
-    return voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
+    dtype = np.dtype(order + ELEMENT_TYPES[fields["ElementType"]])
+    (skipped,) = parse_integers("HeaderSize", fields.get("HeaderSize", "0"), 1)
+    if skipped == -1:  # the voxels are the last bytes of the file
+        skipped = max(offset, path.stat().st_size - count * dtype.itemsize)
+    with path.open("rb") as file, integrity.inflating():
+        file.seek(skipped or offset)
+        stream = _Inflated(file) if is_set("CompressedData") else file
+        voxels = integrity.read_voxels(stream, count, dtype)
+        integrity.require_end(stream, "DimSize and ElementType")
+    return voxels
 
 
-def _inflate_into(file: BinaryIO, target: np.ndarray) -> int:
-    stream = isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS)  # zlib or gzip framing, as ITK accepts
-    filled = 0
-    try:
-        while not stream.eof:
-            source = stream.unconsumed_tail or file.read(CHUNK_BYTES // 4)
-            piece = stream.decompress(source, CHUNK_BYTES)
-            if not source and not piece:
-                break
-            if filled + len(piece) > len(target):
-                raise InputError("voxels: the file is corrupt; it holds more than DimSize and ElementType describe")
-            target[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
-            filled += len(piece)
-    except isal_zlib.error as error:  # type: ignore[misc]
-        raise InputError(f"voxels: the compressed data is corrupt ({error})") from error
-    if filled == len(target) and not stream.eof:
-        raise InputError("voxels: the file is truncated; its checksum is missing")
-    return filled
+class _Inflated(io.RawIOBase):
+    """Compressed data in zlib or gzip framing, as ITK accepts."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._stream = file, isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS)
+
+    def readinto(self, target: memoryview) -> int:  # type: ignore[override]
+        while not self._stream.eof:
+            source = self._stream.unconsumed_tail or self._file.read(integrity.CHUNK_BYTES // 4)
+            if piece := self._stream.decompress(source, len(target)):
+                target[: len(piece)] = piece
+                return len(piece)
+            if not source:
+                raise EOFError
+        return 0

@@ -1,5 +1,6 @@
 import resource
 import runpy
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from beam3r.io.plans import write_plan
 
 ORIGIN_MM, SPACING_MM = np.array([-23.0, -30.5, -12.5]), np.array([2.0, 3.0, 2.5])
 HU = np.pad(np.random.default_rng(0).integers(-100, 300, (8, 14, 18)), [(0, 0), (3, 3), (3, 3)], constant_values=-1000)
+CLINICAL = Path(__file__).parents[3] / "shared/data/clinical"
 SUPPORT = runpy.run_path(str(Path(__file__).parents[1] / "support/dicom_series.py"))
 
 
@@ -74,6 +76,12 @@ STORAGE = {
     "deflated": lambda header, _: header.file_meta.update({"TransferSyntaxUID": uid.DeflatedExplicitVRLittleEndian}),
     "spare bytes": lambda header, index: header.update({"PixelData": header.PixelData + b"\xff" * 32}),
     "a spare block": lambda header, index: header.update({"PixelData": header.PixelData.ljust(1024, b"\0")}),
+    "said to be HU": lambda header, index: header.update({"RescaleType": ["HU", "US", "Hounsfield Units"][index % 3]}),
+    "shown inverted": lambda header, index: header.update({"PhotometricInterpretation": "MONOCHROME1"}),
+    "position in some slices": on_slice(2, PatientPosition=""),
+    "no series": lambda header, index: header.pop("SeriesInstanceUID"),
+    "few pixel fields": lambda header, _: [header.pop(key) for key in ("BitsStored", "HighBit", "SamplesPerPixel")],
+    "a malformed field": lambda header, index: header.add_new("SliceThickness", "LO", "2,5 mm"),
     "no position": lambda header, index: header.pop("PatientPosition"),
     "padding said to be water": lambda header, index: header.add_new("PixelPaddingValue", "US", 1024),
 }
@@ -174,6 +182,67 @@ def test_the_rest_of_an_export_is_passed_over(tmp_path):
     assert np.array_equal(read_ct(folder).values_zyx, HU)
 
 
+SAGITTAL = {"ImageOrientationPatient": [0, 1, 0, 0, 0, -1], "ImageType": ["DERIVED", "SECONDARY", "REFORMATTED"]}
+SCREENSHOT = {"ImageOrientationPatient": None, "ImagePositionPatient": None, "SeriesInstanceUID": "1.2.9"}
+
+
+@pytest.mark.parametrize("fields", [SAGITTAL, SAGITTAL | {"SeriesInstanceUID": "1.2.9"}, SCREENSHOT])
+@pytest.mark.parametrize("name", ["A", "Z"])
+def test_a_picture_outside_the_stack_need_not_say_so(tmp_path, fields, name):
+    write_series(tmp_path)
+    write_series(tmp_path / "odd", HU[:1, :9], **fields)[0].rename(tmp_path / name)
+    assert np.array_equal(read_ct(tmp_path).values_zyx, HU)
+
+
+def test_the_odd_slice_is_blamed_even_if_it_comes_first(tmp_path, capfd):
+    write_series(tmp_path, edit=on_slice(3, PixelSpacing=[3, 2.1]))[3].rename(tmp_path / "A")
+    assert "A: PixelSpacing: differs" in refusal(tmp_path, capfd)
+
+
+def group(**sequences):
+    item = pydicom.Dataset()
+    for sequence, fields in sequences.items():
+        setattr(item, sequence, [pydicom.Dataset()])
+        item[sequence][0].update(fields)
+    return item
+
+
+def test_an_enhanced_ct_is_read_from_its_file_or_its_folder(tmp_path):
+    order = [3, 0, 7, 1, 2, 6, 5, 4]
+
+    def enhance(header, _):
+        header.SOPClassUID = uid.EnhancedCTImageStorage
+        header.set_pixel_data(np.array([HU[z] + 1024 + z for z in order], "u2"), "MONOCHROME2", 16)
+        shared = {"PixelMeasuresSequence": "PixelSpacing", "PlaneOrientationSequence": "ImageOrientationPatient"}
+        header.SharedFunctionalGroupsSequence = [group(**{s: {k: header.pop(k).value} for s, k in shared.items()})]
+        del header.ImagePositionPatient, header.RescaleSlope, header.RescaleIntercept
+        header.PerFrameFunctionalGroupsSequence = [
+            group(
+                PlanePositionSequence={"ImagePositionPatient": [-23, -30.5, -12.5 + 2.5 * z]},
+                PixelValueTransformationSequence={"RescaleSlope": 1, "RescaleIntercept": -1024 - z},
+            )
+            for z in order
+        ]
+
+    for path in *write_series(tmp_path, HU[:1], edit=enhance), tmp_path:
+        image = read_ct(path)
+        assert np.array_equal(image.values_zyx, HU)
+        assert image.grid.to_mm((1, 1, 7)).tolist() == [-21, -27.5, 5]
+
+
+@pytest.mark.skipif(not CLINICAL.is_dir(), reason="needs the clinical data")
+def test_a_real_enhanced_ct_is_read_but_blood_flow_is_no_ct(tmp_path, capfd):
+    with tarfile.open(CLINICAL / "geometry.tar.xz") as archive:
+        (member,) = (name for name in archive.getnames() if name.endswith("eCT_Supplemental.dcm"))
+        (path := tmp_path / "perfusion").write_bytes(archive.extractfile(member).read())
+    image = read_image(path)
+    # The file's rows run to the right, so its normal points to the feet and its second frame comes first.
+    assert image.grid.to_mm((0, 0, 0)).tolist() == [99.5, -301.5, -149]
+    np.testing.assert_allclose(image.grid.to_mm((100, 100, 1)), [99.5 - 38.8672, -301.5 + 38.8672, -159])
+    assert np.array_equal(image.values_zyx[::-1], pydicom.dcmread(path).pixel_array - 1024.0)
+    assert "expected CT, got a map in ml/100ml/s" in refusal(path, capfd)
+
+
 def tilted(header, index):
     header.ImagePositionPatient[1] += index
 
@@ -197,7 +266,11 @@ def tilted(header, index):
         (lambda header, _: header.update({"Rows": 10}), "PixelData: holds"),
         (lambda header, _: header.update({"ImageOrientationPatient": [1, 0, 0] * 2}), "perpendicular"),
         (lambda header, _: header.update({"SOPClassUID": uid.MRImageStorage}), "Modality: expected CT, got MR"),
-        (lambda header, _: header.update({"SOPClassUID": uid.EnhancedCTImageStorage}), "only Enhanced CT"),
+        (lambda header, _: header.update({"SOPClassUID": uid.PositronEmissionTomographyImageStorage}), "only Positron"),
+        (lambda header, _: header.update({"Columns": 22, "PixelData": bytes(960)}), "PixelData: holds"),
+        (on_slice(3, NumberOfFrames=2), "describes 0 of 2 frames"),
+        (on_slice(7, ImagePositionPatient=None, ImageOrientationPatient=None), "ImagePositionPatient: missing"),
+        *((on_slice(3, RescaleType=units), f"(HU), got '{units}'") for units in ("MGML", "EDW", "Z_EFF", "HU_MOD")),
     ],
 )
 def test_an_unusable_series_is_refused(tmp_path, capfd, edit, cause):

@@ -1,7 +1,10 @@
 import gzip
+import io
+import os
 import resource
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -34,8 +37,16 @@ def save(path, values, compressed=True):
 
 
 def by_hand(path, body, **fields):
-    fields = {"ObjectType": "Image", "NDims": 3, "DimSize": "4 3 2", "ElementType": "MET_SHORT", **fields}
-    lines = [f"{key} = {value}\r\n" for key, value in {**fields, "ElementDataFile": "LOCAL"}.items()]
+    fields = {
+        "ObjectType": "Image",
+        "NDims": 3,
+        "DimSize": "4 3 2",
+        "ElementType": "MET_SHORT",
+        "ElementSpacing": "1 1 1",
+    } | fields
+    lines = [
+        f"{key} = {value}\r\n" for key, value in {**fields, "ElementDataFile": "LOCAL"}.items() if value is not None
+    ]
     path.write_bytes("".join(lines).encode() + body)
     return path
 
@@ -141,6 +152,178 @@ def test_any_grid_survives_writing_and_reading(tmp_path, suffix):
         np.testing.assert_allclose(read_image(path).grid.to_mm(corner), grid.to_mm(corner), atol=1e-3)
 
 
+@pytest.mark.parametrize(("named", "other"), [("ct.nii.gz", "ct.nii"), ("ct.nii", "ct.nii.gz")])
+def test_a_nifti_is_not_confused_with_its_namesake(tmp_path, named, other):
+    before = save(tmp_path / other, scan_hu() + 700).read_bytes()
+    assert np.array_equal(read_image(save(tmp_path / named, scan_hu())).values_zyx, scan_hu())
+    write_image(tmp_path / named, Image(GRID, -scan_hu()))
+    assert np.array_equal(read_image(tmp_path / named).values_zyx, -scan_hu())
+    assert (tmp_path / other).read_bytes() == before
+
+
+def test_an_sform_that_is_square_but_for_rounding_is_read(tmp_path):
+    lean = ("f", 288, -3.0 * (OBLIQUE[2] + 3e-4))  # the slice axis, towards x
+    grid = read_image(patched_nifti(tmp_path / "ct.nii", ("h", 252, 0), ("h", 254, 2), lean)).grid
+    np.testing.assert_allclose(grid.axes.T @ grid.axes, np.eye(3), atol=1e-9)
+    np.testing.assert_allclose(grid.to_mm((30, 29, 11)), GRID.to_mm((30, 29, 11)), atol=0.01)  # 33 mm x 0.0003
+
+
+@pytest.mark.parametrize(("code", "unit_mm"), [(1, 1000), (2 + 8, 1), (3, 0.001)])
+@pytest.mark.parametrize("unused_form_at", [252, 254])
+def test_a_niftis_unit_of_length_counts(tmp_path, code, unit_mm, unused_form_at):
+    grid = read_image(patched_nifti(tmp_path / "ct.nii", ("B", 123, code), ("h", unused_form_at, 0))).grid
+    np.testing.assert_allclose(grid.to_mm((30, 29, 11)) / unit_mm, GRID.to_mm((30, 29, 11)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "fields", [[("h", 254, 0), ("f", 88, 0)], [("i", 252, 0), ("f", 80, np.nan)], [("48s", 280, b"")]]
+)
+def test_a_nifti_without_spacing_is_refused(tmp_path, capfd, fields):
+    assert "states no usable spacing" in refusal(patched_nifti(tmp_path / "ct.nii", *fields), capfd)
+
+
+def test_a_big_endian_nifti_is_read(tmp_path):
+    data = bytearray(400)
+    for code, offset, values in [
+        ("i", 0, [348]),
+        ("4h", 40, [3, 4, 3, 2]),
+        ("2h", 70, [4, 16]),
+        ("f", 108, [400]),
+        ("h12x12x12f", 254, [1, -1, 0, 0, -10, 0, -2, 0, -20, 0, 0, 3, 30]),
+        ("4s", 344, [b"n+1"]),
+    ]:
+        struct.pack_into(">" + code, data, offset, *values)
+    (path := tmp_path / "ct.nii").write_bytes(data + np.arange(24, dtype=">i2").tobytes())
+    image = read_image(path)
+    assert image.values_zyx.ravel().tolist() == list(range(24))
+    assert image.grid.to_mm((1, 1, 1)).tolist() == [11, 22, 33]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_written_qform_places_the_image_as_the_sform_does(tmp_path, seed):
+    axes = Rotation.random(random_state=seed).as_matrix() * [1, 1, (-1) ** seed]
+    grid = replace(GRID, direction=tuple(axes.ravel()))
+    write_image(path := tmp_path / "ct.nii", Image(grid, scan_hu()))
+    path.write_bytes(path.read_bytes()[:254] + bytes(2) + path.read_bytes()[256:])
+    for found_mm in (
+        sitk.ReadImage(path).TransformIndexToPhysicalPoint((30, 29, 11)),
+        read_image(path).grid.to_mm((30, 29, 11)),
+    ):
+        np.testing.assert_allclose(found_mm, grid.to_mm((30, 29, 11)), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ElementSpacing": "0.1 0.2 0.3", "Offset": "1 2 3", "DistanceUnits": "cm"},
+        {"ElementSpacing": "1000 2000 3000", "Origin": "1e4 2e4 3e4", "DistanceUnits": "um"},
+        {"ElementSpacing": None, "ElementSize": "1 2 3", "Position": "10 20 30", "DistanceUnits": "?"},
+        {"ElementSpacing": "1 2 3", "ElementSize": "5 5 5", "Offset": "10 20 30", "AnatomicalOrientation": "RAI"},
+    ],
+)
+def test_a_metaimage_lies_where_its_header_says(tmp_path, fields):
+    grid = read_image(by_hand(tmp_path / "ct.mha", bytes(48), **fields)).grid
+    np.testing.assert_allclose(grid.to_mm((1, 1, 1)), [11, 22, 33])
+
+
+def test_a_metaimages_own_rescaling_counts(tmp_path):
+    scale = {"ElementToIntensityFunctionSlope": 2, "ElementToIntensityFunctionOffset": -1024}
+    path = by_hand(tmp_path / "ct.mha", np.full(24, 512, "<i2").tobytes(), **scale)
+    assert not read_image(path).values_zyx.any()
+
+
+COUNTED = np.arange(24, dtype="<i2")
+
+
+def nrrd_by_hand(path, body=None, **fields):
+    fields = {"type": "signed short", "dimension": 3, "sizes": "4 3 2", "endian": "little", "encoding": "raw"} | fields
+    lines = [f"{key.replace('_', ' ')}: {value}\r\n" for key, value in fields.items() if value is not None]
+    path.write_bytes("".join(["NRRD0005\r\n# by hand\r\n", *lines, "\r\n"]).encode() + (body or COUNTED.tobytes()))
+    return path
+
+
+def placed(space, x, y, z, units=None):
+    """One unit of x, y and z in the space, for a grid of 1 x 2 x 3 mm at (10, 20, 30)."""
+    directions, origin = f"({x},0,0) (0, {2 * y}, 0) (0,0,{3 * z})", f"({10 * x},{20 * y},{30 * z})"
+    return {"space": space, "space_directions": directions, "space_origin": origin, "space_units": units}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        placed("LPS", 1, 1, 1),
+        placed("right-anterior-superior", -1, -1, 1),
+        placed("RAS", -0.1, -0.1, 0.1, '"cm" "cm" "cm"'),
+        placed("left-anterior-superior", 1, -1, 1, '"mm" "mm" "millimeters"'),
+        placed("scanner-xyz", 0.001, 1000, 1000, '"m" "\N{MICRO SIGN}m" "microns"'),
+        placed(None, 1, 1, 1) | {"space_dimension": 3},
+        {"spacings": "0.1 0.2 0.3", "units": '"cm" "cm" "cm"', "axis_mins": "0.95 1.9 2.85"},
+        {"spacings": "1 2 3", "axismins": "10 20 30", "centers": "node node node"},
+    ],
+)
+def test_a_nrrd_lies_where_its_header_says(tmp_path, fields):
+    image = read_image(nrrd_by_hand(tmp_path / "ct.nrrd", **fields))
+    np.testing.assert_allclose(image.grid.to_mm([(0, 0, 0), (1, 1, 1)]), [(10, 20, 30), (11, 22, 33)])
+    assert np.array_equal(image.values_zyx.ravel(), COUNTED)
+
+
+@pytest.mark.parametrize(
+    ("fields", "body"),
+    [
+        ({"endian": "big"}, COUNTED.astype(">i2").tobytes()),
+        ({"encoding": "ASCII", "endian": None}, " ".join(map(str, COUNTED)).encode()),
+        ({"encoding": "gz", "byte_skip": 3}, gzip.compress(b"abc" + COUNTED.tobytes(), mtime=0)),
+        ({"byte_skip": -1}, b"skipped" + COUNTED.tobytes()),
+        ({"data_file": "côté.raw", "line_skip": 1}, b" "),
+        ({"dimension": 4, "sizes": "1 4 3 2", "spacings": "nan 1 1 1"}, None),
+    ],
+    ids=range(6),
+)
+def test_other_writers_nrrds(tmp_path, fields, body):
+    (tmp_path / "côté.raw").write_bytes(b"title\n" + COUNTED.tobytes())
+    image = read_image(nrrd_by_hand(tmp_path / "ct.nrrd", body, **{"spacings": "1 1 1"} | fields))
+    assert np.array_equal(image.values_zyx, COUNTED.reshape(2, 3, 4))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"spacings": None}, "states no spacing"),
+        ({"spacings": "1 1 nan"}, "states no spacing"),
+        ({"space_directions": "(1,0,0) (0,1,0) none"}, "states no spacing"),
+        ({"space_directions": "(1,0,0) (0,1,0) (0,0,0)"}, "spacing: expected positive"),
+        ({"space_directions": "(1,0,0) (0,1,0) (0,1,3)"}, "not perpendicular"),
+        ({"spacings": "1,5 1,5 3"}, "spacings: expected 3 numbers"),
+        (placed("3D-left-handed", 1, 1, 1), "space: expected LPS"),
+        (placed("LPS", 1, 1, 1, '"in" "in" "in"'), "space units: expected mm"),
+        ({"dimension": 4, "sizes": "2 2 3 2", "spacings": "nan 1 1 1"}, "one value a voxel"),
+        ({"sizes": "4 3 1"}, "more data"),
+        ({"endian": None}, "endian: missing"),
+        ({"encoding": "bzip2"}, "encoding"),
+    ],
+)
+def test_an_unusable_nrrd_is_refused(tmp_path, capfd, fields, cause):
+    assert cause in refusal(nrrd_by_hand(tmp_path / "ct.nrrd", **{"spacings": "1 1 1"} | fields), capfd)
+
+
+@pytest.mark.parametrize("suffix", [".mha", ".nii", ".nii.gz", ".nrrd"])
+def test_no_file_is_open_when_it_is_replaced(tmp_path, monkeypatch, suffix):
+    """Windows would refuse. Python opens every file, so that any name works there too."""
+    opened, real_open, real_replace = [], io.open, os.replace
+
+    def replace_if_closed(*paths, **options):
+        assert opened and all(file.closed for file in opened)
+        real_replace(*paths, **options)
+
+    monkeypatch.setattr(io, "open", lambda *args, **options: opened.append(real_open(*args, **options)) or opened[-1])
+    monkeypatch.setattr(os, "replace", replace_if_closed)
+    for name in "ImageFileReader", "ReadImage", "WriteImage":
+        monkeypatch.delattr(sitk, name)
+    write_image(path := tmp_path / f"患者 é{suffix}", Image(GRID, scan_hu()))
+    write_image(path, read_image(path))
+    assert np.array_equal(read_image(path).values_zyx, scan_hu())
+
+
 def test_a_negative_spacing_is_a_flip(tmp_path):
     path = by_hand(tmp_path / "ct.mha", bytes(48), ElementSpacing="1 2 -3", Offset="10 20 30")
     assert read_image(path).grid.to_mm((1, 1, 1)).tolist() == [11, 22, 27]
@@ -189,6 +372,10 @@ def test_a_voxel_that_is_not_finite_is_refused(tmp_path, capfd, suffix, compress
         ({"TransformMatrix": "1 0 0 0.5 1 0 0 0 1"}, "direction"),
         ({"ElementType": "MET_STRING"}, "ElementType"),
         ({"BinaryData": False}, "text"),
+        ({"ElementSpacing": None}, "states no spacing"),
+        ({"DistanceUnits": "inch"}, "DistanceUnits"),
+        ({"AnatomicalOrientation": "RAS"}, "ambiguous without a TransformMatrix"),
+        ({"Offset": "0 0 0", "Position": "0 0 5"}, "Offset and Position"),
     ],
 )
 def test_an_unusable_header_is_refused(tmp_path, capfd, fields, cause):
