@@ -90,7 +90,7 @@ def parsing() -> Iterator[None]:
 
 def required(header: "Dataset", keyword: str) -> Any:
     if (value := header.get(keyword)) in (None, "", b""):
-        raise InputError(f"{keyword}: missing; the file is truncated or incomplete")
+        raise InputError(f"{keyword}: missing or empty; the file is truncated or incomplete")
     return value
 
 

@@ -1,12 +1,11 @@
 """The files that make up an image, which no output may replace."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from beam3r.errors import InputError
-from beam3r.io import dicom, metaimage
+from beam3r.io import dicom, metaimage, nrrd
 
 
 def image_files(*images: Path | None) -> Iterator[Path]:
@@ -19,8 +18,8 @@ def image_files(*images: Path | None) -> Iterator[Path]:
             elif path.suffix.lower() in (".mha", ".mhd"):
                 if (name := metaimage.read_header(path)[0]["ElementDataFile"]).upper() != "LOCAL":
                     yield path.parent / name
-            elif path.suffix.lower() == ".nrrd":
-                yield from _nrrd_data_files(path)
+            elif path.suffix.lower() == ".nrrd" and (name := nrrd.read_header(path).get("data file")):
+                yield path.parent / name
 
 
 def _is_part_of_study(path: Path) -> bool:
@@ -31,14 +30,3 @@ def _is_part_of_study(path: Path) -> bool:
         return path.is_file() and dicom.kind_of(path) not in (None, RTDoseStorage)
     except (InputError, OSError):
         return True
-
-
-def _nrrd_data_files(path: Path) -> Iterator[Path]:
-    with path.open("rb") as file:
-        header = file.read(metaimage.MAX_HEADER_BYTES).decode(errors="surrogateescape").replace("\r", "")
-    if found := re.search(r"^data ?file: *(.+)", header.partition("\n\n")[0], re.I | re.M | re.S):
-        if numbered := re.match(r"(\S*)%\d*d(\S*) ", found[1]):
-            pattern = path.parent / f"{numbered[1]}*{numbered[2]}"
-            yield from pattern.parent.glob(pattern.name)
-        else:  # one name, or LIST and then a name on each line
-            yield from (path.parent / line.strip() for line in found[1].splitlines())

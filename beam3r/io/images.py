@@ -48,14 +48,18 @@ def read_scan(path: Path | str) -> Scan:
     """An image file, a DICOM CT or MR series as a folder or a multi-frame file, or a DICOM RT Dose file."""
     path = Path(path)
     with naming(path):
-        if not path.is_dir():
-            require_file(path)
-        if path.is_dir() or is_dicom(path) or is_rtdose(path):
-            scan = _read_dicom(path)
-        else:
-            scan = Scan(FORMATS[_suffix(path, tuple(FORMATS), ", unless the file is DICOM")](path))
+        scan = _read_dicom(path) if _is_for_dicom(path) else Scan(_read_file(path, layered=False)[0])
         _check_values(scan.image.values_zyx)
     return scan
+
+
+def read_layers(path: Path) -> tuple[list[Image], dict[str, str]]:
+    """Each 3D image in a file that may hold several, as label maps do, and an NRRD header's key-value pairs."""
+    with naming(path):
+        layers = [_read_dicom(path).image] if _is_for_dicom(path) else _read_file(path, layered=True)
+        for layer in layers:
+            _check_values(layer.values_zyx)
+        return layers, nrrd.read_header(path).notes if path.suffix.lower() == ".nrrd" else {}
 
 
 def read_image(path: Path | str) -> Image:
@@ -171,6 +175,17 @@ def _suffix(path: Path, known: tuple[str, ...], advice: str = "") -> str:
         if path.name.lower().endswith(suffix):
             return suffix
     raise InputError(f"unknown image format; the name must end in one of {', '.join(known)}{advice}")
+
+
+def _is_for_dicom(path: Path) -> bool:
+    if path.is_dir():
+        return True
+    require_file(path)
+    return is_dicom(path) or is_rtdose(path)
+
+
+def _read_file(path: Path, layered: bool) -> list[Image]:
+    return FORMATS[_suffix(path, tuple(FORMATS), ", unless the file is DICOM")](path, layered)
 
 
 def _read_dicom(path: Path) -> Scan:

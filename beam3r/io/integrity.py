@@ -12,6 +12,7 @@ from isal import igzip, isal_zlib
 from beam3r.errors import InputError
 
 MAX_VOXELS = 2**28  # 512 x 512 x 1024
+MAX_LAYERED_VOXELS = 4 * MAX_VOXELS
 MAX_HEADER_BYTES = 1 << 20
 CHUNK_BYTES = 1 << 22
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
@@ -29,6 +30,20 @@ def require_size(size_xyz: Sequence[int]) -> None:
         raise InputError(f"size: expected a 3D image, got {len(size_xyz)}D ({text})")
     if math.prod(size_xyz) > MAX_VOXELS:
         raise InputError(f"size: {text} is more than the limit of {MAX_VOXELS:,} voxels")
+
+
+def count_layers(size_xyz: Sequence[int], other_sizes: Sequence[int], components: int, layered: bool) -> int:
+    """How many 3D images a file holds. Unless `layered`, it must be one."""
+    layers = math.prod(other_sizes) * components
+    if not layered:
+        require_size([*size_xyz, *other_sizes] if math.prod(other_sizes) != 1 else size_xyz)
+        require_scalar(components)
+    require_size(size_xyz)
+    if min(components, *other_sizes, 1) < 1 or layers * math.prod(size_xyz) > MAX_LAYERED_VOXELS:
+        raise InputError(
+            f"size: expected layers with up to {MAX_LAYERED_VOXELS:,} voxels in all, got {layers:,} layers"
+        )
+    return layers
 
 
 def require_scalar(components: int) -> None:

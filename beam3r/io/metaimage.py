@@ -62,14 +62,17 @@ def write(path: Path, image: Image) -> None:
         file.write(body)
 
 
-def read(path: Path) -> Image:
+def read(path: Path, layered: bool) -> list[Image]:
     fields, offset = read_header(path)
-    grid = _grid(fields)
-    integrity.require_scalar(*parse_integers("ElementNumberOfChannels", fields.get("ElementNumberOfChannels", "1"), 1))
-    stored = _read_voxels(path, fields, offset, math.prod(grid.shape_zyx)).reshape(grid.shape_zyx)
+    sizes = parse_integers("DimSize", fields["DimSize"], *parse_integers("NDims", fields["NDims"], 1))
+    (channels,) = parse_integers("ElementNumberOfChannels", fields.get("ElementNumberOfChannels", "1"), 1)
+    layers = integrity.count_layers(sizes[:3], sizes[3:], channels, layered)
+    grid = _grid(fields, sizes)
+    stored = _read_voxels(path, fields, offset, layers * math.prod(grid.shape_zyx))
     (slope,) = _numbers(fields, ("ElementToIntensityFunctionSlope",), np.ones(1))
     (intercept,) = _numbers(fields, ("ElementToIntensityFunctionOffset",), np.zeros(1))
-    return Image(grid, integrity.rescaled(stored, slope, intercept))
+    frames = integrity.rescaled(stored, slope, intercept).reshape(-1, *grid.shape_zyx, channels)
+    return [Image(grid, frame[..., channel]) for frame in frames for channel in range(channels)]
 
 
 def read_header(path: Path) -> tuple[dict[str, str], int]:
@@ -87,9 +90,7 @@ def read_header(path: Path) -> tuple[dict[str, str], int]:
         return fields, file.tell()
 
 
-def _grid(fields: dict[str, str]) -> Grid:
-    size_xyz = parse_integers("DimSize", fields["DimSize"], *parse_integers("NDims", fields["NDims"], 1))
-    integrity.require_size(size_xyz)
+def _grid(fields: dict[str, str], sizes: list[int]) -> Grid:
     if (key := next((key for key in ("ElementSpacing", "ElementSize") if key in fields), None)) is None:
         raise InputError("ElementSpacing: missing from the header; the file states no spacing")
     # Programs disagree on whether its letters name the start or the end of each axis. RAI is ITK's name for LPS.
@@ -97,9 +98,10 @@ def _grid(fields: dict[str, str]) -> Grid:
     if letters not in ("", "RAI") and not fields.keys() & DIRECTION_FIELDS:
         raise InputError(f"AnatomicalOrientation: {letters:.20} is ambiguous without a TransformMatrix; add one")
     unit_mm = integrity.mm_per_unit("DistanceUnits", fields.get("DistanceUnits", ""))
-    axes = _numbers(fields, DIRECTION_FIELDS, np.eye(3).ravel()).reshape(3, 3).T
-    spacing, origin = parse_numbers(key, fields[key], 3), _numbers(fields, ORIGIN_FIELDS, np.zeros(3))
-    return Grid.from_axes(as_index(size_xyz[::-1]), axes, spacing * unit_mm, origin * unit_mm)
+    count = len(sizes)
+    axes = _numbers(fields, DIRECTION_FIELDS, np.eye(count).ravel()).reshape(count, count).T
+    spacing, origin = parse_numbers(key, fields[key], count), _numbers(fields, ORIGIN_FIELDS, np.zeros(count))
+    return Grid.from_axes(as_index(sizes[2::-1]), axes[:3, :3], spacing[:3] * unit_mm, origin[:3] * unit_mm)
 
 
 def _numbers(fields: dict[str, str], synonyms: tuple[str, ...], default: np.ndarray) -> np.ndarray:

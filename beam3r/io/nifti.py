@@ -39,21 +39,24 @@ SAME_PLACE_MM = 0.5  # a qform's float32 quaternion is coarse near half a turn
 ROUNDING_RAD = 1e-3
 
 
-def read(path: Path) -> Image:
+def read(path: Path, layered: bool) -> list[Image]:
     with path.open("rb") as file:
         is_gzip = file.read(2) == b"\x1f\x8b"
     with integrity.inflating(), igzip.open(path) if is_gzip else path.open("rb") as stream:
         header, order = _parse_header(stream.read(HEADER_BYTES))
-        grid = _grid(header)
+        sizes = header["dim"][1 : 1 + max(header["dim"][0], 0)].tolist()
+        layers = integrity.count_layers(sizes[:3], sizes[3:], 1, layered)
+        grid = _grid(header, as_index(sizes[2::-1]))
         if (datatype := int(header["datatype"])) not in DATATYPES:
             raise InputError(f"datatype: expected one value a voxel, and a real one; got type {datatype}")
         if not 0 <= header["vox_offset"] < 2**31:
             raise InputError(f"vox_offset: expected a place in the file, got {header['vox_offset']}")
         stream.seek(max(int(header["vox_offset"]), FIRST_VOXEL_AT))
-        values = integrity.read_voxels(stream, math.prod(grid.shape_zyx), np.dtype(order + DATATYPES[datatype]))
+        values = integrity.read_voxels(stream, layers * math.prod(sizes[:3]), np.dtype(order + DATATYPES[datatype]))
         stream.read(integrity.CHUNK_BYTES)  # reaches the checksum
     slope, intercept = np.nan_to_num([header["scl_slope"], header["scl_inter"]]).tolist()
-    return Image(grid, (integrity.rescaled(values, slope, intercept) if slope else values).reshape(grid.shape_zyx))
+    values = integrity.rescaled(values, slope, intercept) if slope else values
+    return [Image(grid, layer) for layer in values.reshape(layers, *grid.shape_zyx)]
 
 
 def write(path: Path, image: Image) -> None:
@@ -94,10 +97,7 @@ def _parse_header(data: bytes) -> tuple[np.void, str]:
     return np.frombuffer(data, HEADER.newbyteorder(order))[0], order  # type: ignore[arg-type]
 
 
-def _grid(header: np.void) -> Grid:
-    size_xyz = header["dim"][1 : 1 + max(header["dim"][0], 0)].tolist()
-    integrity.require_size(size_xyz[:3] if set(size_xyz[3:]) == {1} else size_xyz)
-    shape_zyx = as_index(size_xyz[2::-1])
+def _grid(header: np.void, shape_zyx: Index) -> Grid:
     unit_mm = {METRES: 1000.0, MICRONS: 0.001}.get(int(header["xyzt_units"]) & 7, 1.0)
     spacing_mm = header["pixdim"][1:4].astype(float) * unit_mm
     has_spacing = np.isfinite(spacing_mm).all() and spacing_mm.min() > 0

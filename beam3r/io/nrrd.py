@@ -49,23 +49,17 @@ class Header(NamedTuple):
         return self.fields.get(field.replace(" ", ""), default)
 
 
-def read(path: Path) -> Image:
-    grid, layers_zyx = read_layers(path)
-    integrity.require_scalar(len(layers_zyx))
-    return Image(grid, layers_zyx[0])
-
-
-def read_layers(path: Path) -> tuple[Grid, np.ndarray]:
-    """Values indexed by layer, z, y and x. The layers are the axes that have no direction in space."""
+def read(path: Path, layered: bool) -> list[Image]:
+    """The layers lie along the axes that have no direction in space."""
     header = read_header(path)
     (dimension,) = parse_integers("dimension", header.required("dimension"), 1)
     sizes = parse_integers("sizes", header.required("sizes"), dimension)
     grid, in_space = _grid(header, sizes)
-    if min(sizes) < 1 or math.prod(sizes) > 4 * integrity.MAX_VOXELS:
-        raise InputError(f"sizes: expected 1 to {4 * integrity.MAX_VOXELS:,} values, got {header.get('sizes'):.80}")
+    components = math.prod(size for axis, size in enumerate(sizes) if axis not in in_space)
+    layers = integrity.count_layers(grid.shape_zyx[::-1], [], components, layered)
     values = _read_values(path, header, math.prod(sizes)).reshape(sizes[::-1])
-    layers_zyx = np.moveaxis(values, [dimension - 1 - axis for axis in in_space], [-1, -2, -3])
-    return grid, layers_zyx.reshape(-1, *grid.shape_zyx)
+    values = np.moveaxis(values, [dimension - 1 - axis for axis in in_space], [-1, -2, -3])
+    return [Image(grid, layer) for layer in values.reshape(layers, *grid.shape_zyx)]
 
 
 def read_header(path: Path) -> Header:
@@ -113,18 +107,20 @@ def _grid(header: Header, sizes: list[int]) -> tuple[Grid, list[int]]:
     if len(entries) != len(sizes):
         raise InputError(f"{field}: expected {len(sizes)} entries, got {header.get(field):.80}")
     in_space = [axis for axis, entry in enumerate(entries) if entry.lower() not in ("none", "nan")]
+    world_axes = 4 if len(in_space) == 4 else 3  # ITK makes the layers of a 4D image a fourth dimension of space
+    in_space = in_space[:3] if world_axes == 4 else in_space
     if len(in_space) < 3 <= len(sizes):
         raise InputError(f"{field}: the file states no spacing for one of three axes, got {header.get(field):.80}")
     integrity.require_size(size_xyz := [sizes[axis] for axis in in_space])
     if (signs := SPACES.get(re.sub(r"[\W_]", "", header.get("space").lower()))) is None:
         raise InputError(f"space: expected LPS, RAS or LAS, got {header.get('space'):.40}")
 
-    world_mm = _units_mm(header, "space units", 3)
+    world_mm = _units_mm(header, "space units", world_axes)[:3]
     axis_mm = _units_mm(header, "units", len(sizes))[in_space]
     world_mm = world_mm if header.get("space units") else axis_mm
-    origin_mm = _vector("space origin", header.get("space origin", "(0,0,0)")) * world_mm
+    origin_mm = _vector("space origin", header.get("space origin", "0 " * world_axes), world_axes) * world_mm
     if field == "space directions":
-        steps_mm = np.transpose([_vector(field, entries[axis]) * world_mm for axis in in_space])
+        steps_mm = np.transpose([_vector(field, entries[axis], world_axes) * world_mm for axis in in_space])
     else:
         axis_mm = axis_mm if header.get("units") else world_mm
         spacing = parse_numbers(field, " ".join(entries[axis] for axis in in_space), 3)
@@ -138,8 +134,8 @@ def _grid(header: Header, sizes: list[int]) -> tuple[Grid, list[int]]:
     return Grid.from_axes(as_index(size_xyz[::-1]), axes, spacing_mm, signs * origin_mm), in_space
 
 
-def _vector(field: str, text: str) -> np.ndarray:
-    return parse_numbers(field, re.sub(r"[(,)]", " ", text), 3)
+def _vector(field: str, text: str, count: int) -> np.ndarray:
+    return parse_numbers(field, re.sub(r"[(,)]", " ", text), count)[:3]
 
 
 def _units_mm(header: Header, field: str, count: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
-from beam3r.io.images import read_ct, read_image, write_image
+from beam3r.io.images import read_ct, read_image, read_layers, write_image
 
 OBLIQUE = sitk.Euler3DTransform((0, 0, 0), 0.1, -0.2, 0.3).GetMatrix()
 GRID = Grid((12, 30, 31), (0.75, 1.25, 3.0), (-20.5, 7.0, 100.25), OBLIQUE)
@@ -324,6 +324,17 @@ def test_no_file_is_open_when_it_is_replaced(tmp_path, monkeypatch, suffix):
     assert np.array_equal(read_image(path).values_zyx, scan_hu())
 
 
+@pytest.mark.parametrize("suffix", [".mha", ".nii.gz", ".nrrd"])
+@pytest.mark.parametrize("join", [sitk.Compose, sitk.JoinSeries], ids=["channels", "4D"])
+def test_layers_are_read_only_where_they_are_asked_for(tmp_path, capfd, suffix, join):
+    path, expected = tmp_path / f"labels{suffix}", [(scan_hu() > level).astype("u1") for level in (-500, 0)]
+    sitk.WriteImage(join([sitk.ReadImage(save(path, layer)) for layer in expected]), path)
+    layers, _ = read_layers(path)
+    assert np.array_equal([layer.values_zyx for layer in layers], expected)
+    np.testing.assert_allclose(layers[1].grid.to_mm((30, 29, 11)), GRID.to_mm((30, 29, 11)), atol=1e-4)
+    assert "expected" in refusal(path, capfd)
+
+
 def test_a_negative_spacing_is_a_flip(tmp_path):
     path = by_hand(tmp_path / "ct.mha", bytes(48), ElementSpacing="1 2 -3", Offset="10 20 30")
     assert read_image(path).grid.to_mm((1, 1, 1)).tolist() == [11, 22, 27]
@@ -359,7 +370,7 @@ def test_a_voxel_that_is_not_finite_is_refused(tmp_path, capfd, suffix, compress
     ("fields", "cause"),
     [
         ({"NDims": 2, "DimSize": "6 4"}, "expected a 3D image, got 2D"),
-        ({"NDims": 4, "DimSize": "2 2 3 2"}, "expected a 3D image, got 4D"),
+        ({"NDims": 4, "DimSize": "2 2 3 2", "ElementSpacing": "1 1 1 1"}, "expected a 3D image, got 4D"),
         ({"DimSize": "2 3 2", "ElementNumberOfChannels": 2}, "one value a voxel"),
         ({"DimSize": "9000 9000 9000"}, "limit of 268,435,456 voxels"),
         ({"DimSize": "4 3 1"}, "more data"),
