@@ -1,12 +1,56 @@
 import logging
+import os
 import signal
 
 import numpy as np
 import pytest
+import torch
 
 from beam3r.cli.signals import STOP_SIGNALS
+from beam3r.devices import choose_device, describe_device
 from beam3r.engine import DoseEngine
+from beam3r.errors import InputError
 from beam3r.plan.beams import Beamlet, ControlPoint
+
+GPU = pytest.StashKey[torch.device | InputError]()
+
+
+def pytest_configure(config):
+    """Only tests that are marked `gpu` see one. The others expect the CPU's numbers from the default device."""
+    config.addinivalue_line("markers", "gpu: runs on a GPU, and is skipped without one")
+    os.environ.pop("TRITON_INTERPRET", None)
+    try:
+        config.stash[GPU] = choose_device("cuda")
+    except InputError as error:
+        config.stash[GPU] = error
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # for subprocesses; CUDA has read it here already
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Not a fixture, because those of a wider scope would be made before it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("gpu"):
+            patch.setattr(torch.cuda, "device_count", lambda: 0)
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+        return (yield)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and isinstance(gpu := item.config.stash[GPU], InputError):
+        pytest.skip(str(gpu))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    gpu = config.stash[GPU]
+    found = f"skipped ({gpu})" if isinstance(gpu, InputError) else describe_device(gpu)
+    terminalreporter.write_line(f"GPU tests with PyTorch {torch.__version__}: {found}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """A test that takes this runs on the CPU too, so that it is kept working where there is no GPU."""
+    return torch.device(request.param)
 
 
 @pytest.fixture(autouse=True)

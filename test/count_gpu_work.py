@@ -5,25 +5,28 @@ hidden wait for a value, and on any tensor left on the host. A launch is a PyTor
 call of a Triton twin, or a graph replay; cuBLAS and cuDNN may split one into several.
 """
 
-import runpy
 import sys
 from collections import Counter, deque
 from concurrent.futures import Future
 from contextlib import ExitStack
 from copy import deepcopy
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from beam3r.engine import DoseEngine
 from beam3r.engine.dose_engine import GPU_BATCH
+from beam3r.geometry.grid import Grid, Image
 from beam3r.kernels import transfer
 from beam3r.kernels.dispatch import Operation
+from beam3r.plan.beams import Beamlet, ControlPoint
 
+JOBS = {"photon": (181, (150, 250, 250), (2.0, 2.0, 2.0)), "proton": (500, (110, 450, 450), (1.0, 1.0, 3.0))}
+CUTOFF_GY = {"photon": 1e-7, "proton": 1e-6}
 META = torch.device("meta")
 TWIN_LAUNCHES = {"integrate_fan": 2, "follow_paths": 2}  # the others make one
 
@@ -100,13 +103,41 @@ def count(model, ct, beams, cutoff_gy, graphs=True):
     return {name: total / len(beams) for name, total in counts.items()}
 
 
+def thorax(shape_zyx, spacing_xyz_mm):
+    """An elliptic body with two lungs, a tumour, a spine and ribs, centred on the origin."""
+    grid = Grid(shape_zyx, spacing_xyz_mm, tuple(((1 - np.array(shape_zyx[::-1])) / 2 * spacing_xyz_mm).tolist()))
+    z, y, x = np.ix_(*((np.arange(n) - (n - 1) / 2) * s for n, s in zip(shape_zyx, spacing_xyz_mm[::-1], strict=True)))
+    radius, hu = np.hypot(x / 175, y / 120), np.full(shape_zyx, -1024, np.int16)
+    for region, value in [
+        (radius < 1, 30),
+        ((abs(radius - 0.87) < 0.04) & (z % 30 < 12), 500),
+        (np.hypot((abs(x) - 75) / 60, y / 80) < np.sqrt((1 - (z / 130) ** 2).clip(0)), -780),
+        (np.hypot(x, y - 75) < 20, 400),
+        (np.hypot(x - 60, y) < np.sqrt((20**2 - z**2).clip(0)), 40),
+    ]:
+        np.copyto(hu, value, where=region)
+    return Image(grid, hu)
+
+
+def beams_of(particle, count, machine):
+    """An arc of ragged apertures around the tumour, or three fields of spots."""
+    rng = np.random.default_rng(0)
+    for index in range(count):
+        if particle == "photon":
+            left, right = np.pad(rng.uniform(5, 50, (2, 22)).round() * [[-1], [1]], [(0, 0), (29, 29)]).tolist()
+            yield ControlPoint(2.0 * index - 180, (60.0, 0.0, 0.0), 1000.0, tuple(left), tuple(right))
+        else:
+            angle, target = np.radians(20 + 70 * (index % 3)), rng.uniform(-25, 25, 3) + np.array([60, 0, 0])
+            source = target + 1000 * np.array([np.sin(angle), -np.cos(angle), 0])
+            yield Beamlet(tuple(source.tolist()), tuple(target.tolist()), float(rng.choice(machine.energy_mev)))
+
+
 if __name__ == "__main__":
-    check = runpy.run_path(str(Path(__file__).with_name("gpu_check.py")))
-    for particle, (maps, *geometry) in check["JOBS"].items():
-        beams = list(check["beams_of"](particle, maps))
-        beams = beams[:: max(maps // int(sys.argv[1]), 1)][: int(sys.argv[1])] if sys.argv[1:] else beams
+    for particle, (maps, *geometry) in JOBS.items():
         model = DoseEngine.load(particle, device="cpu").model
-        counts = count(model, check["thorax"](*geometry), beams, check["CUTOFF_GY"][particle])
+        beams = list(beams_of(particle, maps, model.config.beam_model))
+        beams = beams[:: max(maps // int(sys.argv[1]), 1)][: int(sys.argv[1])] if sys.argv[1:] else beams
+        counts = count(model, thorax(*geometry), beams, CUTOFF_GY[particle])
         print(
             f"{particle}, for each of {len(beams)} maps:", ", ".join(f"{n:,.2f} {name}" for name, n in counts.items())
         )

@@ -1,1 +1,1 @@
-"""Each operation in plain PyTorch, with its fast twins beside it."""
+"""A folder for each operation: its definition in plain PyTorch, and its fast twins for the CPU and for GPUs."""

@@ -10,26 +10,21 @@ what is missing or not modelled must be refused by name, and never dropped.
 import json
 import logging
 import re
-import sys
 import time
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
-import torch
 
 from beam3r.challenge.job import run_job
 from beam3r.challenge.metadata import read_job
 from beam3r.cli import main
-from beam3r.devices import has_bfloat16
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import to_sitk
 from beam3r.io.plans import beam_entry, read_plan
-from beam3r.kernels import scan
 
 ROOT = Path(__file__).parents[2]
 FAULTS = {
@@ -86,14 +81,17 @@ FAULTS = {
         "kernels/test_dispatch.py::test_twin_that_fails_or_differs_gives_way_with_one_log_line",
         "challenge/test_server.py::test_the_server_listens_only_once_it_is_warm",
     ],
-    "18. mamba-ssm installed, and then did not import": ["test_a_broken_mamba_ssm_gives_way_to_pytorch"],
+    "18. mamba-ssm installed, and then did not import": [
+        "kernels/test_scan.py::test_mamba_ssm_needs_no_compiled_extension",
+        "kernels/test_dispatch.py::test_twin_that_fails_or_differs_gives_way_with_one_log_line",
+    ],
     "19. 32-bit offsets overflowed in a kernel": [
-        "test_every_gpu_kernel_steps_through_its_volume_in_64_bits",
+        "kernels/test_compilation.py::test_kernel_steps_through_its_volume_in_64_bits",
         "engine/test_engine.py::test_the_sum_is_the_weighted_sum_of_the_maps_in_any_company",
     ],
     "20. A T4 claimed bfloat16, and tiles outgrew shared memory": [
-        "test_bfloat16_is_chosen_by_compute_capability",
-        "kernels/test_triton_twins.py::test_kernel_compiles_and_fits_shared_memory",
+        "gpu/test_devices.py::test_bfloat16_is_chosen_by_compute_capability",
+        "kernels/test_compilation.py::test_kernel_compiles_and_fits_shared_memory",
     ],
     "21. Workers ran out of memory": [
         "test_the_engine_waits_for_a_slow_writer",
@@ -254,41 +252,6 @@ def test_the_image_has_a_compiler_and_keeps_its_caches_in_tmp():
     assert {"gcc", "libc6-dev", "python3-dev"} <= set(re.search("apt-get install(.*)", recipe)[1].split())
     for variable in "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH", "XDG_CACHE_HOME":
         assert f"{variable}=/tmp/" in recipe
-
-
-def test_a_broken_mamba_ssm_gives_way_to_pytorch(tmp_path, monkeypatch, caplog):
-    (tmp_path / "mamba_ssm.py").write_text("raise ImportError('selective_scan_cuda.so: undefined symbol')")
-    monkeypatch.syspath_prepend(tmp_path)
-    for name in [name for name in sys.modules if name.startswith("mamba_ssm")]:
-        monkeypatch.delitem(sys.modules, name)
-    assert scan._mamba_ssm_kernel.__wrapped__() is None
-    assert re.search("runs in PyTorch.*undefined symbol", caplog.text)
-
-
-@pytest.mark.parametrize(("capability", "expected"), [((7, 5), False), ((8, 6), True)])
-def test_bfloat16_is_chosen_by_compute_capability(monkeypatch, capability, expected):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)  # as a T4 answers
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert has_bfloat16(torch.device("cuda")) is expected
-
-
-@pytest.mark.parametrize("module", sorted(path.stem for path in (ROOT / "beam3r/kernels").glob("*_triton.py")))
-def test_every_gpu_kernel_steps_through_its_volume_in_64_bits(module, tmp_path, monkeypatch):
-    """An overflow takes 8 GiB of GPU memory to provoke, so this reads the compiled kernel instead."""
-    triton = pytest.importorskip("triton")
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernels = [kernel for name, kernel in vars(import_module(f"beam3r.kernels.{module}")).items() if "_kernel" in name]
-    assert kernels
-    for kernel in kernels:
-        types = {p.name: p.annotation_type or ("*i32" if p.name == "shifts" else "*fp32") for p in kernel.params}
-        switches = [p.name for p in kernel.params if p.is_constexpr]
-        signature, constants = (
-            types | dict.fromkeys(switches, "constexpr"),
-            dict.fromkeys(switches, 16 if module == "scan_triton" else False),
-        )
-        source = triton.compiler.ASTSource(kernel, signature, constants)
-        code = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 86, 32)).asm["ttir"]
-        assert re.search(r"arith\.muli.*i64", code) and re.search(r"tt\.addptr.*ptr<f32>.*i64", code)
 
 
 def test_the_engine_waits_for_a_slow_writer(shipped, aim, monkeypatch):

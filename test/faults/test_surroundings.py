@@ -19,11 +19,11 @@ from beam3r.geometry.grid import Grid, Image
 def test_compiled_code_loads_where_neither_the_package_nor_home_is_writable(tmp_path):
     """A file in the way of each cache folder stops root as well."""
     package = shutil.copytree(Path(beam3r.__file__).parent, tmp_path / "beam3r", ignore=lambda *_: ["__pycache__"])
-    for folder in package / "io", package / "kernels":
+    for folder in package / "io", package / "kernels/fan":
         (folder / "__pycache__").touch()
     (tmp_path / "home").touch()
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path)}
-    command = [sys.executable, "-c", "import beam3r.io.runs, beam3r.kernels.fan_numba"]
+    command = [sys.executable, "-c", "import beam3r.io.runs, beam3r.kernels.fan.numba_twin"]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-200:]
 

@@ -3,6 +3,7 @@
 import logging
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ class OnGpu(torch.Tensor):
 
 
 class Example(torch.Tensor):
-    def to(self, device):
+    def to(self, *_, **__):
         return self
 
 
@@ -23,10 +24,16 @@ def doubled(values):
     return 2 * values
 
 
-def operation(monkeypatch, twin):
+def operation(monkeypatch, twin, **options):
+    monkeypatch.setattr(doubled, "__module__", "beam3r.kernels.definition")
     if twin:
         monkeypatch.setitem(sys.modules, "beam3r.kernels.stand_in", SimpleNamespace(doubled=twin))
-    return Operation(doubled, lambda: (torch.arange(5.0).as_subclass(Example),), {"cuda": "stand_in"})
+    example = torch.arange(5.0).as_subclass(Example).requires_grad_()
+    return Operation(doubled, lambda: (example,), {"cuda": "stand_in"}, **options)
+
+
+def on_gpu(learning=False):
+    return torch.ones(3).as_subclass(OnGpu).requires_grad_(learning)
 
 
 @pytest.fixture
@@ -54,7 +61,7 @@ def fails(values):
 def test_twin_that_fails_or_differs_gives_way_with_one_log_line(monkeypatch, lines, twin, cause):
     double = operation(monkeypatch, twin)
     for _ in range(2):
-        assert double(torch.ones(3).as_subclass(OnGpu)).tolist() == [2, 2, 2]
+        assert double(on_gpu()).tolist() == [2, 2, 2]
     (line,) = lines()
     assert line.startswith(f"doubled runs in PyTorch, not on its GPU kernel: {cause}")
 
@@ -65,6 +72,37 @@ def test_matching_twin_is_checked_once_and_used_only_on_its_device(monkeypatch, 
     for values in torch.ones(3).as_subclass(OnGpu), torch.ones(4), torch.ones(2).as_subclass(OnGpu):
         assert double(values).tolist() == [2] * len(values)
     assert lengths == [5, 3, 2]
+    assert not lines()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("Triton Error [CUDA]: out of memory"), MemoryError()],
+)
+def test_twin_that_runs_out_of_memory_once_is_used_afterwards(monkeypatch, lines, error):
+    twin = Mock(side_effect=error)
+    double = operation(monkeypatch, twin)
+    with pytest.raises(type(error)):
+        double(on_gpu())
+    twin.side_effect = doubled
+    assert double(on_gpu()).tolist() == [2, 2, 2]
+    assert double.chosen(OnGpu.device, backward=False) is twin
+    assert not lines()
+
+
+def test_twin_with_a_wrong_gradient_gives_way_only_when_one_is_wanted(monkeypatch, lines):
+    def halves_the_gradient(values):
+        return values + values.detach()
+
+    double = operation(monkeypatch, halves_the_gradient)
+    assert double.chosen(OnGpu.device, backward=False) is halves_the_gradient
+    assert torch.autograd.grad(double(values := on_gpu(learning=True)).sum(), values)[0].tolist() == [2, 2, 2]
+    assert lines() == ["doubled with gradients runs in PyTorch, not on its GPU kernel: it differs by 0.5"]
+
+
+def test_forward_only_twin_is_not_asked_for_a_gradient(monkeypatch, lines):
+    double = operation(monkeypatch, fails, forward_only=True)
+    assert double(on_gpu(learning=True)).requires_grad
     assert not lines()
 
 

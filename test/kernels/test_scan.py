@@ -1,11 +1,15 @@
 import math
+from importlib import import_module
 
 import pytest
 import torch
 from torch.nn.functional import silu
 
-from beam3r.kernels import scan as scan_module
-from beam3r.kernels.scan import ScanInputs, scan, scan_chunked, scan_mamba_ssm
+from beam3r.kernels.scan import ScanInputs, mamba_ssm_twin, scan, scanned_by_mamba_ssm
+from beam3r.kernels.scan.definition import scan_chunked
+from beam3r.nets.config import preset
+from beam3r.nets.mamba3 import Mamba3
+from beam3r.nets.model import DoseModel
 
 
 def random_inputs(length, heads=3, headdim=5, state=10, rate=1.0, dtype=torch.float64, device="cpu"):
@@ -75,14 +79,55 @@ def test_mamba_ssm_gets_its_arguments_in_its_documented_layout(monkeypatch):
         turn = torch.einsum("blr->rbl", Angles[:, :, -1])
         return recurrence(ScanInputs(V, Z, key_query, torch.stack([K_bias, Q_bias]), *per_head, turn, D))
 
-    monkeypatch.setattr(scan_module, "_mamba_ssm_kernel", lambda: documented_kernel)
+    monkeypatch.setattr(mamba_ssm_twin, "_kernel", lambda: documented_kernel)
     inputs = random_inputs(9, dtype=torch.float32)
-    assert_same_values_and_gradients(scan_mamba_ssm(inputs, 16), scan_chunked(inputs, 4), inputs, 1e-5)
+    assert_same_values_and_gradients(mamba_ssm_twin.scan_tensors(*inputs, 16), scan_chunked(inputs, 4), inputs, 1e-5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="mamba-ssm needs CUDA")
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """mamba-ssm as it is when built without nvcc: its top level fails, and its Mamba-3 kernels do not need that."""
+    (folder := tmp_path / "mamba_ssm/ops/triton/mamba3").mkdir(parents=True)
+    (tmp_path / "mamba_ssm/__init__.py").write_text("import selective_scan_cuda")
+    (folder / "utils.py").write_text("NAME = 'the kernel'")
+    (folder / "mamba3_siso_combined.py").write_text(
+        "from mamba_ssm.ops.triton.mamba3.utils import NAME as mamba3_siso_combined"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_mamba_ssm_needs_no_compiled_extension(installed):
+    assert mamba_ssm_twin._kernel.__wrapped__() == "the kernel"
+    with pytest.raises(ImportError, match="selective_scan_cuda"):  # no hollow package is left behind
+        import_module("mamba_ssm")
+
+
+@pytest.mark.parametrize("particle", ["photon", "proton"])
+@pytest.mark.parametrize(
+    ("name", "capability", "expected"),
+    [
+        ("paper", (8, 6), True),
+        ("paper", (9, 0), True),
+        ("paper", (7, 5), False),
+        ("paper", (12, 0), False),
+        ("lean", (8, 6), False),
+    ],
+)
+def test_mamba_ssm_applies_to_paper_from_ampere_to_hopper(installed, monkeypatch, particle, name, capability, expected):
+    block = next(module for module in DoseModel(preset(name, particle)).modules() if isinstance(module, Mamba3))
+    inputs = block.project(torch.zeros(1, 2, block.in_proj.in_features))
+    assert not mamba_ssm_twin.applies(inputs, block.chunk_size)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert mamba_ssm_twin.applies(inputs, block.chunk_size) is expected
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("chunk_size", [16, 64])
 def test_mamba_ssm_agrees_to_bfloat16_precision(chunk_size):
-    pytest.importorskip("mamba_ssm")
     inputs = random_inputs(131, headdim=64, state=128, dtype=torch.float32, device="cuda")
-    assert_same_values_and_gradients(scan_mamba_ssm(inputs, chunk_size), scan_chunked(inputs, chunk_size), inputs, 0.05)
+    if not mamba_ssm_twin.applies(inputs, chunk_size):
+        pytest.skip("mamba-ssm is not installed, or not for this GPU")
+    found = mamba_ssm_twin.scan_tensors(*inputs, chunk_size)
+    assert_same_values_and_gradients(found, scan_chunked(inputs, chunk_size), inputs, 0.05)
+    assert scanned_by_mamba_ssm.chosen(found.device, backward=True) is mamba_ssm_twin.scan_tensors

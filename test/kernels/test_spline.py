@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import ndimage
 
-from beam3r.kernels.packing import pack, unpack
+from beam3r.kernels.packing import unpack
 from beam3r.kernels.spline import prefilter_, sample
 
 SAMPLERS = pytest.mark.parametrize("sampler", [sample.plain, sample.twin("cpu")], ids=["plain", "numba"])
@@ -65,14 +65,6 @@ def test_prefiltered_spline_passes_through_its_samples(sampler):
     samples = noise(7, 20, 2)
     found = sampler(prefilter_(samples.clone()), np.eye(3), (7, 20, 2), 0)
     np.testing.assert_allclose(found, samples, atol=ROUNDING)
-
-
-def test_node_i_j_is_packed_into_phase_2i_plus_j():
-    channels = noise(2, 6, 4, 3)
-    packed = pack(*channels)
-    for c, i, j, k in np.ndindex(*channels.shape):
-        assert packed[i // 2, 4 * c + 2 * (i % 2) + j % 2, j // 2, k] == channels[c, i, j, k]
-    assert torch.equal(unpack(packed), channels)
 
 
 @SAMPLERS
