@@ -58,9 +58,10 @@ def time_server(workload: Workload, maps: int, scratch: Path, options: Sequence[
 
 
 def _peak_memory_mib(pid: int) -> int | None:
-    """Only Linux tells it of another process."""
-    status = Path(f"/proc/{pid}/status")
-    peak = re.search(rb"VmHWM:\s*(\d+)", status.read_bytes()) if status.exists() else None
+    try:
+        peak = re.search(rb"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_bytes())
+    except FileNotFoundError:  # only Linux has it
+        return None
     return int(peak[1]) // 1024 if peak else None
 
 
