@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -76,3 +77,20 @@ def test_hidden_files_and_unused_sockets_do_not_matter(make_input):
     (root / FIRST_SOCKET / "._1f0c.mha").touch()
     shutil.rmtree(root / FIRST_SOCKET.replace("-1", "-2"))
     assert [image.path.name for image in read_job(root).images] == ["1f0c.mha"]
+
+
+@pytest.mark.parametrize("depth", range(4))
+def test_the_platform_may_add_keys_unless_they_plainly_change_the_dose(make_input, depth):
+    expected = read_job(root := make_input({0: [(1, 0, 0)]}))
+    (entry,) = images = json.loads(expected.metadata_path.read_text())
+    for name in ["beams", "rays", "beamlets"][:depth]:
+        (entry,) = entry[name]
+
+    def read_with(**keys):
+        entry.update(keys)
+        expected.metadata_path.write_text(json.dumps(images))
+        return read_job(root)
+
+    assert read_with(site="Munich", couch_angle=0) == expected
+    with pytest.raises(InputError, match="'range_shifter' is 40, but this accessory is not modelled"):
+        read_with(range_shifter=40)

@@ -1,7 +1,10 @@
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+from pydicom import Dataset, uid
 
 from beam3r.errors import InputError
 from beam3r.io import schema
@@ -111,3 +114,96 @@ def test_a_written_beamlet_has_its_gantry_angle_and_may_hold_numpy_numbers(tmp_p
 def test_a_plan_of_both_particles_is_not_written(tmp_path):
     with pytest.raises(InputError, match="one particle"):
         write_plan(tmp_path / "plan.json", [CONTROL_POINTS[0].beam, BEAMLETS[0].beam])
+
+
+def changed(text, level, **keys):
+    """The plan with more keys on its first object at a depth: 0 is the plan itself, and -1 a map."""
+    objects = [json.loads(text)]
+    for name in "beams", "control_points", "rays", "beamlets":
+        objects += objects[-1].get(name, [])[:1]
+    objects[level].update(keys)
+    return json.dumps(objects[0])
+
+
+LEVELS = [(PHOTON, level) for level in range(3)] + [(PROTON, level) for level in range(4)]
+every_level = pytest.mark.parametrize(("text", "level"), LEVELS, ids=lambda value: str(value)[:6])
+
+
+@every_level
+def test_an_unknown_key_is_refused_at_every_level_and_notes_are_not(read, text, level):
+    steps = ["beams[0]", *(["control_points[0]"] if text is PHOTON else ["rays[0]", "beamlets[0]"])]
+    place = re.escape(".".join(steps[:level]) or "top level")
+    for key in "fluence_mode", "field_z_tesla", "leaf_width_mm", "mlc_transmission", "fwhm_mm", "setup":
+        with pytest.raises(InputError, match=f"plan.json: {place}: unknown key '{key}'.*'notes'"):
+            read(changed(text, level, **{key: {"couch_angle": 90}}))
+    assert read(changed(text, level, notes={"couch_angle": 90, "by": ["Zoë"]})) == read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "level", "key", "nearest"),
+    [
+        (PROTON, -1, "spot_weight", "weight"),
+        (PROTON, -1, "sigma_mm", "sigma_spot_mm"),
+        (PROTON, -1, "Energy", "energy"),
+        (PHOTON, 1, "couch", "couch_angle"),
+        (PHOTON, 1, "collimator", "collimator_angle"),
+        (PHOTON, 1, "isocenter", "iso_center"),
+        (PHOTON, 1, "sad", "SAD"),
+        (PHOTON, 0, "note", "notes"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_the_nearest_known_key_is_named(read, text, level, key, nearest):
+    with pytest.raises(InputError, match=f"unknown key '{key}'; the nearest known here is '{nearest}'"):
+        read(changed(text, level, **{key: 5}))
+
+
+@pytest.mark.parametrize(
+    ("text", "level", "keys", "message"),
+    [
+        (PHOTON, 0, {"iso_center": [0, 0, 0]}, "beams[0].iso_center differs from the plan's"),
+        (PHOTON, 0, {"SAD": 900}, "beams[0].SAD differs from the plan's"),
+        (PHOTON, 0, {"particle": "proton"}, "'particle' is 'proton'"),
+        (PHOTON, 1, {"gantry_angle": 90}, "'gantry_angle'"),
+        (PHOTON, 1, {"MU": 100}, "give each control point or beamlet a 'weight'"),  # only one of the two has one
+        (PHOTON, 1, {"jaws": "10x10"}, "only jaws that are open"),
+        (PHOTON, -1, {"num_mlc_leaf_pairs": 60}, "'num_mlc_leaf_pairs'"),
+        (PROTON, 1, {"sigma_spot_mm": 5}, "put 'sigma_spot_mm' on each beamlet"),
+        (PROTON, 2, {"energy": 150}, "'energy'"),
+        (PROTON, 2, {"weight": 2}, "put 'weight' on each"),
+        (PROTON, -1, {"ray_target": [0, 9, 5]}, "'ray_target'"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_known_key_is_refused_where_it_would_be_ignored(read, text, level, keys, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(changed(text, level, **keys))
+
+
+@every_level
+def test_what_the_model_fixes_may_be_stated_at_every_level(read, text, level):
+    same = {"SAD": 1000, "iso_center": [1, 2, 3.5], "patient_position": "HFS", "range_shifter": "none"}
+    assert read(changed(text, level, couch_angle=0, collimator_angle=0, **same)) == read(text)
+    with pytest.raises(InputError, match="'couch_angle' is 90, but only 0 degrees"):
+        read(changed(text, level, couch_angle=90))
+
+
+@pytest.mark.parametrize("particle", ["photon", "proton"])
+def test_an_image_of_a_job_is_a_plan(read, particle):
+    cases = Path(__file__).parents[1] / "cases"
+    (image,) = json.loads((cases / f"{particle}-ct/stacked-{particle}-beam-level-metadata.json").read_text())
+    expected = read_plan(cases / f"{particle}-plan.json")
+    assert [each.beam for each in read(json.dumps(image))] == [each.beam for each in expected]
+
+
+@pytest.mark.parametrize("has_preamble", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(uid.RTPlanStorage, "RT Plan"), (uid.RTIonPlanStorage, "RT Ion Plan"), (uid.CTImageStorage, "CT Image")],
+)
+def test_a_dicom_file_is_named_for_what_it_is(tmp_path, kind, name, has_preamble):
+    dataset = Dataset()
+    dataset.SOPClassUID, dataset.SOPInstanceUID = kind, "1.2.3"
+    dataset.save_as(tmp_path / "plan", implicit_vr=True, enforce_file_format=has_preamble)
+    with pytest.raises(InputError, match=f"plan: expected JSON, got a DICOM {name} file"):
+        read_plan(tmp_path / "plan")
