@@ -18,11 +18,11 @@ from beam3r.api.images import ImageSource, as_scan, reserve_dose
 from beam3r.api.plans import Plan, PlanSource
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image, Patch, as_index
-from beam3r.io.cases import map_path
 from beam3r.io.files import Staging, naming
 from beam3r.io.image_files import image_files
 from beam3r.io.images import check_hounsfield, require_same_grid, to_sitk
 from beam3r.io.influence import Columns, write_influence
+from beam3r.io.map_folder import MapFile, reserve_maps
 from beam3r.paths import bundle_files
 from beam3r.plan.beams import Particle
 from beam3r.progress import Progress, silent
@@ -145,14 +145,14 @@ class DoseCalculator:
         if influence is not None and Path(influence).suffix != ".npz":
             raise InputError(f"{influence}: the name of an influence matrix must end in .npz")
         columns = None if influence is None else self._columns(checked, cutoff_percent, mask)
-        paths = [] if per_map is None else [map_path(Path(per_map), planned) for planned in checked.located.values()]
         with Staging(self._input_files(checked, mask)) as staging:
             write_sum = reserve_dose(staging, Path(output), self._scan.series)
             matrix_path = None if influence is None else staging.add(Path(influence))
-            paths = [staging.add(path) for path in paths]
+            planned = checked.located.values()
+            files = [] if per_map is None else reserve_maps(staging, Path(per_map), planned, Path(output))
             self._engine(checked)
             started = time.perf_counter()
-            total = self._sum(checked, weights, paths, columns, progress)
+            total = self._sum(checked, weights, files, columns, progress)
             write_sum(total)
             if matrix_path and columns:
                 write_influence(matrix_path, columns.matrix())
@@ -206,20 +206,20 @@ class DoseCalculator:
         return located()
 
     def _sum(
-        self, plan: Plan, weights: list[float], paths: list[Path], columns: Columns | None, progress: Progress
+        self, plan: Plan, weights: list[float], files: list[MapFile], columns: Columns | None, progress: Progress
     ) -> Image:
         from beam3r.io.doses import write_maps_and_sum
         from beam3r.io.runs import Runs
 
         engine, patient = self._prepare(plan)
         with progress(len(weights)) as advance:
-            if not paths and not columns:
+            if not files and not columns:
                 with naming(plan.source):
                     return engine.summed(patient, plan.beams, weights, advance)
             with closing(self._patches(plan)) as computed:
                 patches = map(columns.add, computed) if columns else computed
-                if paths:
-                    return write_maps_and_sum(patches, self._grid, paths, weights, advance)
+                if files:
+                    return write_maps_and_sum(patches, self._grid, files, weights, advance)
                 total_zyx = np.zeros(self._grid.shape_zyx, np.float32)
                 for patch, weight in zip(patches, weights, strict=True):
                     Runs.of(patch, self._grid).add_to(total_zyx, weight)

@@ -4,7 +4,7 @@ Writing runs in the caller's thread without the interpreter lock, so it overlaps
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
@@ -15,6 +15,7 @@ import numpy as np
 from beam3r.geometry.grid import Grid, Image, Patch
 from beam3r.io.deflate import SparseDeflate
 from beam3r.io.files import writing
+from beam3r.io.map_folder import MapFile
 from beam3r.io.metaimage import format_header
 from beam3r.io.runs import Runs
 
@@ -25,8 +26,8 @@ class StackWriter:
     The header is written last, so an unfinished file is not an image. Take `path` from a Staging to hide it as well.
     """
 
-    def __init__(self, path: Path, grid: Grid, frames: int | None) -> None:
-        self._path, self._grid, self._frames = path, grid, frames
+    def __init__(self, path: Path, grid: Grid, frames: int | None, notes: Mapping[str, str] | None = None) -> None:
+        self._path, self._grid, self._frames, self._notes = path, grid, frames, notes
         self._voxels = math.prod(grid.shape_zyx)
         self._written = 0
         self._file = path.open("wb")
@@ -54,7 +55,7 @@ class StackWriter:
             self._file.write(self._header(size))
 
     def _header(self, compressed_bytes: int) -> bytes:
-        return format_header(self._grid, np.dtype("<f4"), compressed_bytes, self._frames)
+        return format_header(self._grid, np.dtype("<f4"), compressed_bytes, self._frames, self._notes)
 
 
 def write_patch(path: Path, grid: Grid, patch: Patch, frames: Literal[1] | None = None) -> None:
@@ -63,14 +64,18 @@ def write_patch(path: Path, grid: Grid, patch: Patch, frames: Literal[1] | None 
 
 
 def write_maps_and_sum(
-    patches: Iterator[Patch], grid: Grid, paths: Sequence[Path], weights: Sequence[float], progress: Callable[[], None]
+    patches: Iterator[Patch],
+    grid: Grid,
+    files: Sequence[MapFile],
+    weights: Sequence[float],
+    progress: Callable[[], None],
 ) -> Image:
     """Write each map unweighted to its own file, and return the weighted sum."""
     total_zyx = np.zeros(grid.shape_zyx, np.float32)
     with stopping(patches):
-        for path, weight, patch in zip(paths, weights, patches, strict=True):
+        for file, weight, patch in zip(files, weights, patches, strict=True):
             runs = Runs.of(patch, grid)
-            with StackWriter(path, grid, None) as writer:
+            with StackWriter(file.path, grid, None, file.notes) as writer:
                 writer.append(runs)
             runs.add_to(total_zyx, weight)
             progress()

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,7 +32,13 @@ ORIGIN_FIELDS = "Offset", "Origin", "Position"
 DIRECTION_FIELDS = "TransformMatrix", "Rotation", "Orientation"
 
 
-def format_header(grid: Grid, dtype: np.dtype, compressed_bytes: int, frames: int | None = None) -> bytes:
+def format_header(
+    grid: Grid,
+    dtype: np.dtype,
+    compressed_bytes: int,
+    frames: int | None = None,
+    notes: Mapping[str, str] | None = None,
+) -> bytes:
     """The header of a 3D image, or of a 4D stack of `frames`. Its length does not depend on `compressed_bytes`."""
     extra = 0 if frames is None else 1
     matrix = np.eye(3 + extra)
@@ -48,6 +55,7 @@ def format_header(grid: Grid, dtype: np.dtype, compressed_bytes: int, frames: in
         "CenterOfRotation": [0] * (3 + extra),
         "ElementSpacing": [*grid.spacing_xyz_mm, *[1] * extra],
         "DimSize": [*grid.shape_zyx[::-1], *[frames] * extra],
+        **{key: [text] for key, text in (notes or {}).items()},
         "ElementType": [next(name for name, code in ELEMENT_TYPES.items() if code == dtype.str[1:])],
         "ElementDataFile": ["LOCAL"],
     }

@@ -85,6 +85,13 @@ def test_a_stale_or_damaged_result_does_not_count_as_finished(capfd, aim):
     assert "weight bundle" in command("dose cases/a -o out --influence out --weights weights")
 
 
+def test_a_plan_that_shrinks_leaves_no_stale_map(aim):
+    for count in 3, 1:
+        write_plan("cases/a/a.json", [aim("proton", 0, energy_mev=40.0)] * count)
+        assert command("dose cases/a -o out --per-map maps") == 0
+        assert len(list(Path("maps/a").iterdir())) == count
+
+
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_ends_the_run_and_keeps_the_finished_cases(monkeypatch, number, status):
     prepare = DoseEngine.prepare

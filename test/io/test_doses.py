@@ -8,6 +8,7 @@ import SimpleITK as sitk
 
 from beam3r.geometry.grid import Grid, Patch
 from beam3r.io.doses import StackWriter, write_maps_and_sum, write_patch
+from beam3r.io.map_folder import MapFile
 from beam3r.io.runs import Runs
 
 SMALL = Grid((4, 5, 6), (1.0, 1.0, 3.0))
@@ -110,7 +111,8 @@ def test_maps_are_unweighted_and_their_sum_is_weighted(tmp_path):
     rng = np.random.default_rng(0)
     patches = [Patch((i, 1, i), rng.random((2, 3, 4), np.float32)) for i in range(3)]
     paths, weights, calls = [tmp_path / f"{i}.mha" for i in range(3)], [2.0, 0.0, 0.5], []
-    total = write_maps_and_sum(iter(patches), SMALL, paths, weights, lambda: calls.append(1))
+    files = [MapFile(path, {}) for path in paths]
+    total = write_maps_and_sum(iter(patches), SMALL, files, weights, lambda: calls.append(1))
     maps = [sitk.GetArrayFromImage(sitk.ReadImage(path)) for path in paths]
     assert np.array_equal(maps, [patch.expand(SMALL) for patch in patches])
     np.testing.assert_allclose(total.values_zyx, np.tensordot(weights, maps, 1), rtol=1e-6)
