@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from beam3r.api.calculator import DoseCalculator
     from beam3r.api.images import load_image, save_image
     from beam3r.api.plans import load_plan
+    from beam3r.io.machines import load_machine
     from beam3r.plan.beams import Beamlet, ControlPoint, PlannedBeam
 else:
 
@@ -26,11 +27,13 @@ __all__ = [
     "InputError",
     "PlannedBeam",
     "load_image",
+    "load_machine",
     "load_plan",
     "save_image",
 ]
 _MODULES = {
     "DoseCalculator": "api.calculator",
+    "load_machine": "io.machines",
     "load_plan": "api.plans",
     **dict.fromkeys(["load_image", "save_image"], "api.images"),
     **dict.fromkeys(["Beamlet", "ControlPoint", "PlannedBeam"], "plan.beams"),

@@ -7,8 +7,3 @@ _DATA = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 
 RESOURCES = _DATA / "resources"
 SHIPPED_WEIGHTS = _DATA / "model_weights"
-
-
-def bundle_files(weights: Path | None) -> list[Path]:
-    """Those that a command may read, given this folder of weights."""
-    return [path for folder in filter(None, (weights, SHIPPED_WEIGHTS)) for path in folder.glob("*.safetensors")]

@@ -10,6 +10,7 @@ from beam3r.cli.signals import STOP_SIGNALS
 from beam3r.devices import choose_device, describe_device
 from beam3r.engine import DoseEngine
 from beam3r.errors import InputError
+from beam3r.machine.catalogue import vacuum_machine
 from beam3r.plan.beams import Beamlet, ControlPoint
 
 GPU = pytest.StashKey[torch.device | InputError]()
@@ -68,6 +69,11 @@ def _undo_main(monkeypatch):
 @pytest.fixture(scope="session")
 def shipped():
     return {particle: DoseEngine.load(particle, device="cpu") for particle in ("photon", "proton")}
+
+
+@pytest.fixture(scope="session")
+def in_vacuum(shipped):
+    return {name: DoseEngine(each.model, each.device, machine=vacuum_machine(name)) for name, each in shipped.items()}
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from beam3r.benchmark.jobs import from_ct, write_job
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import read_ct, write_image
 from beam3r.io.plans import write_plan
+from beam3r.machine import challenge_machine
 
 API = "import beam3r; calculator = beam3r.DoseCalculator('ct.mha'); "
 API_CALLS = {
@@ -58,7 +59,7 @@ def main(ct_path, photon_plan, parts):
     timed("--help", "-m", "beam3r", "--help")
     for particle in "photon", "proton":
         print(particle)
-        workload = from_ct(ct_path, particle, photon_plan if particle == "photon" else None, Path())
+        workload = from_ct(ct_path, challenge_machine(particle), photon_plan if particle == "photon" else None, Path())
         beams, tenth = workload.beams, workload.resized(len(workload.beams) // 10).beams
         dose("dose", beams[:1])
         if "interfaces" in parts:

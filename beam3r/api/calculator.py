@@ -22,10 +22,11 @@ from beam3r.io.files import Staging, naming
 from beam3r.io.image_files import image_files
 from beam3r.io.images import check_hounsfield, require_same_grid, to_sitk
 from beam3r.io.influence import Columns, write_influence
+from beam3r.io.machines import MachineSource, load_machine, machine_file
 from beam3r.io.map_folder import MapFile, reserve_maps
-from beam3r.paths import bundle_files
 from beam3r.plan.beams import Particle
 from beam3r.progress import Progress, silent
+from beam3r.weights import bundle_files, require_used
 
 if TYPE_CHECKING:
     from beam3r.engine import DoseEngine, Patient
@@ -55,6 +56,7 @@ class DoseCalculator:
 
     `image` is a CT in HU or, with `modality="mr"`, an MR image, for which `region` picks a regional model. `weights`
     is a folder of network bundles and `device` is cpu, cuda or cuda:N; by default the shipped ones, on a GPU if any.
+    `machine` is a shipped machine's name or a machine file; by default the one that the weights bring.
     A plan is a plan file, the list that `load_plan` gives, or a list of control points or of beamlets.
     """
 
@@ -64,6 +66,7 @@ class DoseCalculator:
         *,
         modality: Modality = "ct",
         region: str | None = None,
+        machine: MachineSource | None = None,
         weights: Path | str | None = None,
         device: str | None = None,
     ) -> None:
@@ -75,6 +78,8 @@ class DoseCalculator:
         self._path = self._source.absolute() if isinstance(self._source, Path) else None
         self._modality, self._region, self._device = modality, region, device
         self._weights = None if weights is None else Path(weights)
+        self._machine = None if machine is None else load_machine(machine)
+        self._machine_file = machine_file(machine)
         self._scan = as_scan(image, "image")
         self._grid = self._scan.image.grid
         self._prepared: dict[Particle, tuple[DoseEngine, Patient]] = {}
@@ -173,13 +178,15 @@ class DoseCalculator:
 
     def _input_files(self, plan: Plan, mask: ImageSource | None) -> Iterator[Path]:
         yield from image_files(self._path, Path(mask) if isinstance(mask, Path | str) else None)
-        yield from bundle_files(self._weights)
+        yield from filter(None, [self._machine_file, *bundle_files(self._weights)])
         if isinstance(plan.source, Path):
             yield plan.source
 
     def _engine(self, plan: Plan) -> "DoseEngine":
         """The engine for a plan, once it has accepted every beam."""
-        engine = models.dose_engine(plan.beams[0].particle, self._weights, self._device)
+        particle = plan.beams[0].particle
+        require_used(self._weights, [particle, "sct"] if self._modality == "mr" else [particle])
+        engine = models.dose_engine(particle, self._weights, self._device, self._machine)
         for location, planned in plan.located.items():
             with naming(plan.source, location):
                 engine.check(planned.beam)
@@ -191,19 +198,20 @@ class DoseCalculator:
             ct = self._ct
             with naming(self._source):
                 self._prepared[engine.particle] = engine, engine.prepare(ct)
-        return self._prepared[engine.particle]
+        _, patient = self._prepared[engine.particle]
+        for location, planned in plan.located.items():
+            with naming(plan.source, location):
+                engine.check_on(patient, planned.beam)
+        return engine, patient
 
     def _patches(self, plan: Plan) -> Generator[Patch]:
         engine, patient = self._prepare(plan)  # here, so that a refusal does not wait for the first map
 
-        def located() -> Generator[Patch]:
-            patches = engine.maps(patient, plan.beams)
-            for location in plan.located:
-                with naming(plan.source, location):
-                    patch = next(patches)
-                yield patch
+        def named() -> Generator[Patch]:
+            with naming(plan.source):
+                yield from engine.maps(patient, plan.beams)
 
-        return located()
+        return named()
 
     def _sum(
         self, plan: Plan, weights: list[float], files: list[MapFile], columns: Columns | None, progress: Progress
@@ -212,11 +220,10 @@ class DoseCalculator:
         from beam3r.io.runs import Runs
 
         engine, patient = self._prepare(plan)
-        with progress(len(weights)) as advance:
+        with progress(len(weights)) as advance, naming(plan.source):
             if not files and not columns:
-                with naming(plan.source):
-                    return engine.summed(patient, plan.beams, weights, advance)
-            with closing(self._patches(plan)) as computed:
+                return engine.summed(patient, plan.beams, weights, advance)
+            with closing(engine.maps(patient, plan.beams)) as computed:
                 patches = map(columns.add, computed) if columns else computed
                 if files:
                     return write_maps_and_sum(patches, self._grid, files, weights, advance)

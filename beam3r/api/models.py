@@ -7,8 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from beam3r.paths import SHIPPED_WEIGHTS
+from beam3r.machine import Machine
 from beam3r.plan.beams import Particle
+from beam3r.weights import bundle_files
 
 if TYPE_CHECKING:
     from beam3r.engine import DoseEngine
@@ -20,9 +21,9 @@ MODELS_KEPT = 4
 _loading = threading.Lock()  # an engine sets PyTorch's thread count as it starts
 
 
-def dose_engine(particle: Particle, weights: Path | None, device: str | None) -> "DoseEngine":
+def dose_engine(particle: Particle, weights: Path | None, device: str | None, machine: Machine | None) -> "DoseEngine":
     with _loading:
-        return _engine(particle, weights, device, _stamp(weights))
+        return _engine(particle, weights, device, machine, _stamp(weights))
 
 
 def ct_generator(weights: Path | None, device: str | None, region: str | None) -> "CtGenerator":
@@ -36,18 +37,17 @@ def weights_digest(weights: Path | None) -> str:
 
 
 def _stamp(weights: Path | None) -> Stamp:
-    from beam3r.nets.bundle import PLATFORM_WEIGHTS
-
-    folders = filter(None, (weights, PLATFORM_WEIGHTS, SHIPPED_WEIGHTS))
-    paths = [path.resolve() for folder in folders for path in sorted(folder.glob("*.safetensors")) if path.is_file()]
+    paths = [path.resolve() for path in bundle_files(weights) if path.is_file()]
     return tuple((path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
 
 
 @lru_cache(MODELS_KEPT)
-def _engine(particle: Particle, weights: Path | None, device: str | None, stamp: Stamp) -> "DoseEngine":
+def _engine(
+    particle: Particle, weights: Path | None, device: str | None, machine: Machine | None, stamp: Stamp
+) -> "DoseEngine":
     from beam3r.engine import DoseEngine
 
-    return DoseEngine.load(particle, weights, device)
+    return DoseEngine.load(particle, weights, device, machine)
 
 
 @lru_cache(MODELS_KEPT)

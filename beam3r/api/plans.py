@@ -47,7 +47,10 @@ class Plan:
 
     def weights(self, replacement: ArrayLike | None = None) -> list[float]:
         own = [planned.weight for planned in self.located.values()]
-        weights = np.asarray(own if replacement is None else replacement, float)
+        try:
+            weights = np.asarray(own if replacement is None else replacement, float)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{self.source}: weight: expected a number for each map ({error})") from error
         if weights.shape != (len(own),):
             raise InputError(f"beam_weights: expected {len(own)} numbers, one for each map, got shape {weights.shape}")
         if len(bad := np.flatnonzero(~((weights >= 0) & (weights <= MAX_WEIGHT)))):
@@ -58,6 +61,10 @@ class Plan:
 
 def _located(entry: PlannedBeam | Beam, index: int) -> tuple[str, PlannedBeam]:
     if isinstance(entry, PlannedBeam):
+        if not isinstance(entry.beam, Beam):
+            raise InputError(
+                f"entry {index}: beam: expected a ControlPoint or Beamlet, got {type(entry.beam).__name__}"
+            )
         return f"entry {index} ({entry.name})", entry
     if not isinstance(entry, Beam):
         raise InputError(f"entry {index}: expected a PlannedBeam, ControlPoint or Beamlet, got {type(entry).__name__}")

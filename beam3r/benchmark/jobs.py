@@ -15,9 +15,9 @@ from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image, as_vector
 from beam3r.io.images import read_ct, write_image
 from beam3r.io.plans import beam_entry, read_plan
+from beam3r.machine import Machine, Nozzle
 from beam3r.nets.config import VOXEL_XYZ_MM
 from beam3r.physics.tissue import AIR_HU
-from beam3r.plan.beam_model import challenge_beam_models
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle
 from beam3r.simulation.anatomy import outline
 from beam3r.simulation.plans import SOURCE_DISTANCE_MM, draw_beams
@@ -50,8 +50,9 @@ def from_job(folder: Path) -> Workload:
     return Workload(image.path, [each.beam for each in image.maps], [each.cutoff_gy for each in image.maps])
 
 
-def from_ct(ct_path: Path, particle: Particle, plan: Path | None, scratch: Path) -> Workload:
+def from_ct(ct_path: Path, machine: Machine, plan: Path | None, scratch: Path) -> Workload:
     """The masked CT on the full-size grid, with beams at the middle of the body. `plan` lends its apertures."""
+    particle = machine.particle
     source, shape, spacing_mm = read_ct(ct_path), REFERENCE_SHAPE_ZYX[particle], VOXEL_XYZ_MM[particle]
     centre_mm = source.grid.to_mm(ndimage.center_of_mass(outline(source.values_zyx))[::-1])
     grid = Grid(shape, spacing_mm, as_vector(centre_mm - (np.array(shape[::-1]) - 1) / 2 * spacing_mm))
@@ -62,17 +63,17 @@ def from_ct(ct_path: Path, particle: Particle, plan: Path | None, scratch: Path)
 
     rng, count = np.random.default_rng(0), REFERENCE_MAPS[particle]
     beams: list[Beam]
-    if particle == "proton":
-        beams = list(islice(_spots(centre_mm, count, rng), count))
+    if isinstance(machine, Nozzle):
+        beams = list(islice(_spots(machine, centre_mm, count, rng), count))
     else:
-        lent = [planned.beam for planned in read_plan(plan)] if plan else draw_beams(ct, particle, count, "mixed", rng)
+        lent = [planned.beam for planned in read_plan(plan)] if plan else draw_beams(ct, machine, count, "mixed", rng)
         beams = [replace(beam, isocenter_mm=as_vector(centre_mm)) for beam in lent if isinstance(beam, ControlPoint)]
         if not beams:
             raise InputError(f"{plan}: --plan: expected a photon plan")
     return Workload(scratch / "ct.mha", beams, [TYPICAL_CUTOFF_GY[particle]] * len(beams)).resized(count)
 
 
-def _spots(centre_mm: np.ndarray, count: int, rng: np.random.Generator) -> list[Beam]:
+def _spots(machine: Nozzle, centre_mm: np.ndarray, count: int, rng: np.random.Generator) -> list[Beam]:
     """Three fields of parallel rays, with energies from the whole table."""
     rays, spots = -(-count // (ENERGIES_PER_RAY * len(FIELDS_DEG))), []
     for angle in np.radians(FIELDS_DEG):
@@ -81,7 +82,7 @@ def _spots(centre_mm: np.ndarray, count: int, rng: np.random.Generator) -> list[
             row, column = np.subtract(divmod(ray, RAYS_ACROSS), [rays // RAYS_ACROSS / 2, RAYS_ACROSS // 2])
             target_mm = centre_mm + RAY_SPACING_MM * (column * travel + [0, 0, row])
             ends = as_vector(target_mm - SOURCE_DISTANCE_MM * direction), as_vector(target_mm)
-            spots += [(*ends, float(e)) for e in rng.choice(challenge_beam_models()[1].energy_mev, ENERGIES_PER_RAY)]
+            spots += [(*ends, float(e)) for e in rng.choice(machine.energy_mev, ENERGIES_PER_RAY)]
     return [Beamlet(*spot) for spot in spots]
 
 

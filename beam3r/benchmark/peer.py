@@ -11,8 +11,8 @@ import torch
 from pydosert.physics import IonKernelTable
 
 from beam3r.geometry.grid import Image
+from beam3r.machine import challenge_machine
 from beam3r.physics.tissue import AIR_HU, tissues
-from beam3r.plan.beam_model import challenge_beam_models
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 
 Compute = Callable[[], object]
@@ -73,7 +73,7 @@ def _protons(ct: Image, beams: list[Beam]) -> Iterator[Compute]:
             position_mm=[[0.0, 0.0]],
             weight=[1e6],
             energy_mev=[float(energies_mev[abs(energies_mev - beamlet.energy_mev).argmin()])],
-            sigma_mm=[challenge_beam_models()[1].spot_mm(beamlet)],
+            sigma_mm=[challenge_machine("proton").spot_mm(beamlet)],
             sad_mm=1e4,
             iso_center_mm=np.subtract(beamlet.target_mm, ct.grid.origin_xyz_mm)[::-1].tolist(),
         )

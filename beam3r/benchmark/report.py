@@ -15,24 +15,36 @@ from beam3r.benchmark.jobs import REFERENCE_MAPS, Workload
 from beam3r.benchmark.stages import time_stages
 from beam3r.engine import DoseEngine
 from beam3r.io.images import read_ct
+from beam3r.io.machines import load_machine
+from beam3r.paths import SHIPPED_WEIGHTS
+from beam3r.weights import require_used
 
 SAMPLE_MAPS = 15  # for the stages and the peer
 
 
 def measure(
-    workload: Workload, maps: int | None, weights: Path | None, device: str | None, peer: bool, scratch: Path
+    workload: Workload,
+    maps: int | None,
+    machine: str | None,
+    weights: Path | None,
+    device: str | None,
+    peer: bool,
+    scratch: Path,
 ) -> dict[str, Any]:
-    engine, reference = DoseEngine.load(workload.particle, weights, device), REFERENCE_MAPS[workload.particle]
+    require_used(weights, [workload.particle])
+    engine = DoseEngine.load(workload.particle, weights, device, None if machine is None else load_machine(machine))
+    reference = REFERENCE_MAPS[workload.particle]
     engine.warm_up()
     sample, ct = workload.resized(min(SAMPLE_MAPS, maps or reference)), read_ct(workload.ct_path)
-    options = ["--device", str(engine.device), *(["--weights", str(weights)] if weights else [])]
+    options = ["--device", str(engine.device), "--weights", str(weights or SHIPPED_WEIGHTS)]
+    options += ["--machine", machine] if machine else []
     server = time_server(workload, maps or reference, scratch, options)
     costs = fit_runtime(server.calls)
     record = {
         "particle": workload.particle,
         "size_xyz": ct.grid.shape_zyx[::-1],
-        "device": str(engine.device),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        **engine.made_with,
         **asdict(server),
         **costs,
         "reference_maps": reference,

@@ -78,7 +78,7 @@ def _stages(engine: DoseEngine, workload: Workload, scratch: Path) -> list[Stage
     add("prepare", "image", seconds, ct.values_zyx.nbytes + 2 * patient.anatomy.field.coefficients_yxz.nbytes)
     with StackWriter(scratch / "stages.mha", ct.grid, len(workload.beams)) as writer:
         for beam, cutoff_gy in zip(workload.beams, workload.cutoffs_gy, strict=True):
-            view, seconds = timed(partial(model.physics, patient.anatomy, beam))
+            view, seconds = timed(partial(model.physics, patient.anatomy, beam, engine.machine))
             volume, channels = (view.inputs[0].nbytes, len(view.inputs) + len(view.corrections)) if view else (0, 0)
             add("physics", "map", seconds, volume * (1 + channels))
             terms, seconds = timed(partial(model.terms, view))

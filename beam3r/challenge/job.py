@@ -34,11 +34,16 @@ class Engine(Protocol):
     @property
     def particle(self) -> Particle: ...
 
+    @property
+    def made_with(self) -> dict[str, str]: ...
+
     def warm_up(self) -> None: ...
 
     def check(self, beam: Beam, /) -> None: ...
 
     def prepare(self, image: Image, /) -> Any: ...
+
+    def check_on(self, patient: Any, beam: Beam, /) -> None: ...
 
     def maps(self, patient: Any, beams: Sequence[Beam], cutoffs_gy: Sequence[float], /) -> Iterator[Patch]: ...
 
@@ -81,7 +86,7 @@ def run_job(
             scan = next(scans)
             with naming(image.path):
                 scan = to_ct[image.index](scan)
-            _run_image(image, scan, engine, stacks, sums.get(image.index), progress)
+            _run_image(job, image, scan, engine, stacks, sums.get(image.index), progress)
 
     seconds = time.perf_counter() - started
     log.info(
@@ -110,10 +115,19 @@ def _to_ct(image: ImageJob, generators: Generators | None) -> Callable[[Image], 
 
 
 def _run_image(
-    image: ImageJob, ct: Image, engine: Engine, stacks: list[Path], sum_path: Path | None, progress: Callable[[], None]
+    job: Job,
+    image: ImageJob,
+    ct: Image,
+    engine: Engine,
+    stacks: list[Path],
+    sum_path: Path | None,
+    progress: Callable[[], None],
 ) -> None:
     with naming(image.path):
         patient = engine.prepare(ct)
+    for request in image.maps:
+        with naming(job.metadata_path, request.location):
+            engine.check_on(patient, request.beam)
     grid = ct.grid
     total_zyx = np.zeros(grid.shape_zyx, np.float32)  # takes memory only where it is written to
     patches = engine.maps(patient, [each.beam for each in image.maps], [each.cutoff_gy for each in image.maps])

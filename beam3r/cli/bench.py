@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from beam3r.cli.options import Device, ParticleName, Weights
+from beam3r.cli.options import Device, MachineName, ParticleName, Weights
 from beam3r.errors import InputError
 
 
@@ -20,6 +20,7 @@ def bench(
     maps: Annotated[int | None, typer.Option(min=2, max=10_000, help="Largest job. [default: 181 or 500]")] = None,
     peer: Annotated[bool, typer.Option(help="Also time PyDoseRT, if the bench extra is installed.")] = True,
     json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the figures.")] = None,
+    machine: MachineName = None,
     weights: Weights = None,
     device: Device = None,
 ) -> None:
@@ -40,13 +41,22 @@ def bench(
     from beam3r.challenge.metadata import read_job
     from beam3r.io.files import Staging
     from beam3r.io.image_files import image_files
-    from beam3r.paths import bundle_files
+    from beam3r.io.machines import load_machine, machine_file
+    from beam3r.machine.catalogue import challenge_machine, require_particle
+    from beam3r.weights import bundle_files
 
     inputs = image_files(source) if particle else read_job(source).files()
-    with Staging([*inputs, plan, *bundle_files(weights)]) as staging, tempfile.TemporaryDirectory() as folder:
+    with (
+        Staging([*inputs, plan, machine_file(machine), *bundle_files(weights)]) as staging,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         record_path = staging.add(json_path) if json_path else None
-        workload = from_ct(source, particle.value, plan, Path(folder)) if particle else from_job(source)
-        record = measure(workload, maps, weights, device, peer, Path(folder))
+        if particle:
+            require_particle(drawn_for := load_machine(machine or challenge_machine(particle.value)), particle.value)
+            workload = from_ct(source, drawn_for, plan, Path(folder))
+        else:
+            workload = from_job(source)
+        record = measure(workload, maps, machine, weights, device, peer, Path(folder))
         if record_path:
             record_path.write_text(json.dumps(record, indent=2) + "\n", "utf-8")
     Console().print(*tables(record))

@@ -11,6 +11,7 @@ from beam3r.cli.demo import demo
 from beam3r.cli.dose import dose
 from beam3r.cli.evaluate import evaluate
 from beam3r.cli.import_weights import import_weights
+from beam3r.cli.machines import machines
 from beam3r.cli.report import report
 from beam3r.cli.run import run
 from beam3r.cli.sct import sct
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(dose)
+app.command()(machines)
 app.command()(sct)
 app.command()(report)
 app.command()(run)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from beam3r.cli.console import log, progress
-from beam3r.cli.options import Device, Scheduler, Weights
+from beam3r.cli.options import Device, MachineName, Scheduler, Weights
 from beam3r.errors import InputError
 
 
@@ -48,6 +48,7 @@ def dose(
     ] = None,
     modality: Annotated[Modality, typer.Option(help="What IMAGE is: a CT in HU, or an MR image.")] = Modality.CT,
     region: Annotated[str | None, typer.Option(metavar="NAME", help="Regional synthetic-CT model, for MR.")] = None,
+    machine: MachineName = None,
     weights: Weights = None,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -72,9 +73,12 @@ def dose(
 
     from beam3r.cohort.dose import DoseRequest, dose_jobs
     from beam3r.cohort.runner import require_success, run_cases
+    from beam3r.io.machines import load_machine
 
+    if machine is not None:
+        load_machine(machine)  # a bad one is reported once, and not for each case
     request = DoseRequest(
-        output, per_map, influence, influence_cutoff, influence_mask, modality.value, region, weights, device
+        output, per_map, influence, influence_cutoff, influence_mask, modality.value, region, weights, device, machine
     )
     if plan is None:
         require_success(run_cases(dose_jobs(image, request), scheduler, progress))

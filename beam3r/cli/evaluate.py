@@ -1,12 +1,23 @@
 """beam3r evaluate"""
 
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from beam3r.cli.console import progress
-from beam3r.cli.options import Device, Gamma, GammaCutoff, GammaLocal, GammaMm, GammaPercent, Scheduler, Weights
+from beam3r.cli.options import (
+    Device,
+    Gamma,
+    GammaCutoff,
+    GammaLocal,
+    GammaMm,
+    GammaPercent,
+    MachineName,
+    Scheduler,
+    Weights,
+)
 from beam3r.errors import InputError
 
 
@@ -42,6 +53,7 @@ def evaluate(
         Path | None, typer.Option(metavar="FILE", help="Label map for the DVH score, or its path within each case.")
     ] = None,
     target: Annotated[int | None, typer.Option(metavar="N", help="The target's label; the others are organs.")] = None,
+    machine: MachineName = None,
     weights: Weights = None,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -56,8 +68,8 @@ def evaluate(
       beam3r evaluate cases/1THB016 maps --gamma-global --gamma-percent 2 --gamma-mm 2
       beam3r evaluate cases --labels image/labels.mha --target 1
     """
-    if predicted is not None and (weights or device):
-        raise InputError(f"{predicted}: --weights and --device apply only when no predictions are given")
+    if predicted is not None and (machine or weights or device):
+        raise InputError(f"{predicted}: --machine, --weights and --device apply only when no predictions are given")
 
     from rich.console import Console
 
@@ -68,6 +80,7 @@ def evaluate(
     from beam3r.evaluation.gamma import GammaCriteria
     from beam3r.evaluation.scoring import PlanOptions
     from beam3r.io.files import Staging, writing
+    from beam3r.io.machines import load_machine, machine_file
 
     cases = reference_folders(reference.absolute(), partial)
     if labels is not None and len(cases) == 1 and labels.is_file():
@@ -75,10 +88,11 @@ def evaluate(
     criteria = GammaCriteria(gamma_percent, gamma_mm, gamma_local, gamma_cutoff) if gamma else None
     options = PlanOptions(prescription, criteria, labels, target)
     predicted, weights, beside = (path and path.absolute() for path in (predicted, weights, json_path))
-    request = EvaluationRequest(options, predicted, partial, weights, device, beside)
+    chosen = None if machine is None else load_machine(machine)
+    request = EvaluationRequest(options, predicted, partial, weights, device, beside, chosen)
     jobs = evaluation_jobs(cases, request)
 
-    with Staging(input_files(cases, request)) as staging:
+    with Staging(chain(input_files(cases, request), [machine_file(machine)])) as staging:
         reserved = staging.add(json_path) if json_path else None
         outcomes = run_cases(jobs, scheduler, progress)
         if not (scored := results(outcomes)):

@@ -6,13 +6,18 @@ from typing import Annotated
 
 import typer
 
-Weights = Annotated[
+_WEIGHTS_HELP = "Folder of photon, proton or sct.safetensors, which take the place of the shipped ones."
+Weights = Annotated[Path | None, typer.Option("--weights", metavar="DIR", help=_WEIGHTS_HELP)]
+PlatformWeights = Annotated[
     Path | None,
+    typer.Option("--weights", metavar="DIR", help=f"{_WEIGHTS_HELP} [default: /opt/ml/model, if it has any]"),
+]
+MachineName = Annotated[
+    str | None,
     typer.Option(
-        "--weights",
-        metavar="DIR",
-        help="Folder of photon, proton and sct.safetensors. [default: /opt/ml/model if it holds them, else the"
-        " shipped ones]",
+        "--machine",
+        metavar="NAME|FILE",
+        help="One of `beam3r machines`, or a machine file. [default: a case's or a bundle's own, or the challenge's]",
     ),
 ]
 Device = Annotated[

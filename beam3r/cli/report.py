@@ -16,6 +16,9 @@ def report(
     plan: Annotated[
         Path | None, typer.Option("--plan", metavar="PLAN", help="Plan JSON, for the beam's-eye view and depth dose.")
     ] = None,
+    machine: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="The plan's machine, to draw it. [default: the challenge's]")
+    ] = None,
     labels: Annotated[Path | None, typer.Option(metavar="MAP", help="Label map, for contours and DVHs.")] = None,
     names: Annotated[Path | None, typer.Option(metavar="JSON", help='The labels\' names: {"1": "spleen"}.')] = None,
     reference: Annotated[
@@ -46,10 +49,13 @@ def report(
     from beam3r.errors import InputError
     from beam3r.evaluation.gamma import GammaCriteria
     from beam3r.io.images import read_image
+    from beam3r.io.machines import load_machine
     from beam3r.io.plans import read_plan
     from beam3r.report import Study, write_page
     from beam3r.report.structures import read_names
 
+    if machine and not plan:
+        raise InputError("--machine: only a plan is drawn with it; add --plan")
     if names and not labels:
         raise InputError(f"{names}: --names needs a label map; add --labels")
     files = {"image": image, "dose": dose, "plan": plan, "labels": labels, "reference": reference}
@@ -61,6 +67,7 @@ def report(
         dose=read_image(dose),
         labels=read_image(labels) if labels else None,
         reference=read_image(reference) if reference else None,
+        machine=None if machine is None else load_machine(machine),
         title=title,
         prescription_gy=prescription,
         target_label=target,

@@ -31,8 +31,9 @@ def sct(
     from beam3r.io.files import Staging, naming
     from beam3r.io.image_files import image_files
     from beam3r.io.images import read_scan, reserve_image, write_reserved
-    from beam3r.paths import bundle_files
+    from beam3r.weights import bundle_files, require_used
 
+    require_used(weights, ["sct"])
     with Staging(chain(image_files(mr), bundle_files(weights))) as staging:
         path = reserve_image(staging, output)
         scan = read_scan(mr)

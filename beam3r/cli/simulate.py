@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from beam3r.cli.console import log, progress
-from beam3r.cli.options import ParticleName, Scheduler
+from beam3r.cli.options import MachineName, ParticleName, Scheduler
 from beam3r.errors import InputError
 
 
@@ -32,6 +32,7 @@ def simulate(
     geant4: Annotated[Path, typer.Option(metavar="DIR", help="Prefix of a Geant4 installation.")],
     histories: Annotated[float, typer.Option(min=2, max=1e9, help="Primaries for each map.")],
     particle: Annotated[ParticleName | None, typer.Option(help="Particle of the cases to draw.")] = None,
+    machine: MachineName = None,
     transport: Annotated[TransportName, typer.Option(help="What moves charged particles.")] = TransportName.GEANT4,
     variants: Annotated[int, typer.Option(min=1, help="Cases for each CT.")] = 1,
     phantoms: Annotated[int, typer.Option(min=0, help="Water and slab cases, in turn.")] = 0,
@@ -55,18 +56,24 @@ def simulate(
     """
     from beam3r.cohort.runner import require_success, run_cases
     from beam3r.cohort.simulate import drawing_jobs, simulation_jobs
+    from beam3r.io.machines import load_machine
+    from beam3r.machine.catalogue import challenge_machine, require_particle
     from beam3r.simulation.geant4 import build_driver
     from beam3r.simulation.labels import Drawing, Simulation, find_cts
 
-    simulation = Simulation(geant4.resolve(), transport.value, int(histories), noise, seed)
+    chosen = None if machine is None else load_machine(machine)
+    if chosen and particle:
+        require_particle(chosen, particle.value)
+    simulation = Simulation(geant4.resolve(), transport.value, int(histories), noise, seed, chosen)
+    drawn_for = chosen or (challenge_machine(particle.value) if particle else None)
     files = find_cts(cts or [])
     build_driver(simulation.geant4)
     if not files and not phantoms:
         jobs = simulation_jobs(labels, simulation)
-    elif particle is None:
-        raise InputError("--particle: say whether to draw photon or proton cases")
+    elif drawn_for is None:
+        raise InputError("--particle: say whether to draw photon or proton cases, or give --machine")
     else:
-        drawing = Drawing(particle.value, maps, alter, fields.value, seed)
+        drawing = Drawing(drawn_for, maps, alter, fields.value, seed)
         jobs = drawing_jobs(labels, files, variants, phantoms, drawing, simulation)
     require_success(run_cases(jobs, scheduler, progress))
     log.info("%s: every map is simulated", labels)

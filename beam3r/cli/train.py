@@ -13,8 +13,6 @@ from beam3r.errors import InputError
 
 if TYPE_CHECKING:
     from beam3r.mr.bundles import GeneratorBundle
-    from beam3r.nets.bundle import Bundle
-    from beam3r.training.labels import Label
     from beam3r.training.sct_subjects import Subject
 
 
@@ -42,6 +40,9 @@ def train(
     preset: Annotated[PresetName | None, typer.Option(help="Start from scratch with this preset.")] = None,
     start: Annotated[
         Path | None, typer.Option("--from", metavar="DIR", help="Start from this folder's bundle. [default: shipped]")
+    ] = None,
+    machine: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="Of labels that record none. [default: the challenge's]")
     ] = None,
     stage: Annotated[
         StageName,
@@ -85,8 +86,8 @@ def train(
         raise InputError("--preset starts from scratch and --from from a bundle; give one of them")
     if nodes and (preset is not PresetName.PAPER or min(nodes) < 16 or nodes[0] % 2 or nodes[1] % 16 or nodes[2] % 8):
         raise InputError("--nodes: needs --preset paper, and multiples of 2, 16 and 8 that are at least 16")
-    if sct and (nodes or stage is not StageName.FULL):
-        raise InputError("--nodes and --stage are for dose weights, and --sct trains a generator")
+    if sct and (machine or nodes or stage is not StageName.FULL):
+        raise InputError("--machine, --nodes and --stage are for dose weights, and --sct trains a generator")
     if region and not sct:
         raise InputError("--region: needs --sct; dose weights serve every region")
     if (window or features is not None) and not (sct and preset is PresetName.PAPER):
@@ -103,16 +104,20 @@ def train(
     from accelerate import Accelerator
 
     from beam3r.io.files import Staging
-    from beam3r.paths import bundle_files
+    from beam3r.io.machines import load_machine
     from beam3r.regions import region_named
     from beam3r.training import dose_task, recipes, sct_task
     from beam3r.training.labels import find_labels, split_by_patient
     from beam3r.training.sct_subjects import find_subjects
+    from beam3r.training.starting import starting_bundle
     from beam3r.training.task import Task
     from beam3r.training.trainer import Trainer
+    from beam3r.weights import bundle_files
+
+    chosen = None if machine is None else load_machine(machine)
 
     def find(folders: list[Path]) -> list[Any]:
-        return find_subjects(folders, region_named(region)) if sct else find_labels(folders)
+        return find_subjects(folders, region_named(region)) if sct else find_labels(folders, chosen)
 
     split: Any = split_by_patient(find(labels), 0 if validation else validation_share, seed)
     training, held_out = split[0], find([validation]) if validation else split[1]
@@ -132,7 +137,7 @@ def train(
         task = sct_task.task_for(generator, recipe, training, held_out, accelerator.device)
         summary = f"{generator.model.config.preset} generator: %d training and %d validation patients"
     else:
-        bundle = _starting_bundle(training, held_out, preset, start, nodes)
+        bundle = starting_bundle(training, held_out, preset.value if preset else None, start, nodes, stage.value)
         config = bundle.model.config
         maps = 4 if config.preset == "paper" else accelerator.num_processes
         recipe = recipe_with(maps, recipes.default_learning_rate(config, stage.value))
@@ -149,33 +154,6 @@ def train(
         trainer.run()
 
 
-def _starting_bundle(
-    training: "list[Label]",
-    held_out: "list[Label]",
-    preset: PresetName | None,
-    start: Path | None,
-    nodes: tuple[int, int, int] | None,
-) -> "Bundle":
-    from beam3r.io.files import naming
-    from beam3r.nets import config as configs
-    from beam3r.nets.bundle import Bundle, find_bundle, load_bundle
-    from beam3r.nets.model import DoseModel
-    from beam3r.training.labels import estimate_dose_scale_gy
-
-    particle = training[0].planned.beam.particle
-    if preset:
-        config = replace(configs.preset(preset.value, particle), dose_scale_gy=estimate_dose_scale_gy(training))
-        bundle = Bundle(
-            DoseModel(replace(config, lattice=replace(config.lattice, nodes=nodes)) if nodes else config), []
-        )
-    else:
-        bundle = load_bundle(find_bundle(start, particle), particle)
-    for label in (*training, *held_out):
-        with naming(label.case.plan_path, label.planned.name):
-            bundle.model.check(label.planned.beam)
-    return bundle
-
-
 def _starting_generator(
     training: "list[Subject]",
     preset: PresetName | None,
@@ -188,6 +166,7 @@ def _starting_generator(
     from beam3r.mr.config import lean_preset, paper_preset
     from beam3r.mr.networks import build_model
     from beam3r.training.sct_subjects import hu_statistics, voxel_size_mm
+    from beam3r.weights import require_used
 
     if preset is PresetName.LEAN:
         return GeneratorBundle(build_model(lean_preset(region)), [])
@@ -196,6 +175,7 @@ def _starting_generator(
         config = paper_preset(region, voxel_xyz_mm, *hu_statistics(training, voxel_xyz_mm))
         config = replace(config, window_zyx=window or config.window_zyx)
         return GeneratorBundle(build_model(replace(config, features=(features,)) if features else config), [])
+    require_used(start, ["sct"])
     bundles = map(load_generator, find_generators(start, region))
     bundle = min(bundles, key=lambda each: each.model.config.mismatch(voxel_xyz_mm))
     bundle.model.config = replace(bundle.model.config, region=region)

@@ -14,6 +14,7 @@ from beam3r.io.cases import CaseFolder, list_cases, map_path
 from beam3r.io.files import Staging
 from beam3r.io.image_files import image_files
 from beam3r.io.images import FORMATS, is_rtdose
+from beam3r.io.machines import MachineSource, load_machine, machine_file
 from beam3r.io.plans import read_plan
 from beam3r.progress import Progress
 
@@ -31,10 +32,16 @@ class DoseRequest:
     region: str | None = None
     weights: Path | None = None
     device: str | None = None
+    machine: MachineSource | None = None
 
     def run(self, image: Path, plan: Path, progress: Progress) -> Written:
         return DoseCalculator(
-            image, modality=self.modality, region=self.region, weights=self.weights, device=self.device
+            image,
+            modality=self.modality,
+            region=self.region,
+            weights=self.weights,
+            device=self.device,
+            machine=self.machine,
         ).write(
             plan,
             self.output,
@@ -72,16 +79,18 @@ def _for_case(request: DoseRequest, case: CaseFolder) -> DoseRequest:
         per_map=request.per_map and request.per_map.absolute() / case.name,
         influence=request.influence and request.influence.absolute() / f"{case.name}.npz",
         mask=request.mask and case.folder / request.mask,
+        machine=machine_file(request.machine) or request.machine,
         weights=request.weights and request.weights.absolute(),
     )
 
 
 def _dose_case(case: CaseFolder, request: DoseRequest, progress: Progress) -> Outcome:
-    image = case.image_path(request.modality)
+    image, request = case.image_path(request.modality), replace(request, machine=request.machine or case.machine())
+    machine = request.machine and load_machine(request.machine)
     maps = [map_path(request.per_map, planned) for planned in read_plan(case.plan_path)] if request.per_map else []
     return unless_finished(
         record_path(request.output.parent, request.output.name),
-        (request.modality, request.region, request.cutoff_percent, weights_digest(request.weights)),
+        (request.modality, request.region, request.cutoff_percent, machine, weights_digest(request.weights)),
         [case.plan_path, *image_files(image, request.mask)],
         [*filter(None, [request.output, request.influence]), *maps],
         lambda: Outcome(summary=str(request.run(image, case.plan_path, progress))),

@@ -14,8 +14,9 @@ from beam3r.evaluation.cases import open_case
 from beam3r.evaluation.scoring import CaseResult, PlanOptions, score_case
 from beam3r.io.cases import CaseFolder, map_path
 from beam3r.io.image_files import image_files
-from beam3r.paths import bundle_files
+from beam3r.machine import Machine
 from beam3r.progress import Progress
+from beam3r.weights import bundle_files
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class EvaluationRequest:
     weights: Path | None = None
     device: str | None = None
     json_path: Path | None = None
+    machine: Machine | None = None
 
 
 def evaluation_jobs(cases: list[CaseFolder], request: EvaluationRequest) -> dict[str, Job]:
@@ -38,6 +40,7 @@ def evaluation_jobs(cases: list[CaseFolder], request: EvaluationRequest) -> dict
 
 def input_files(cases: list[CaseFolder], request: EvaluationRequest) -> Iterator[Path]:
     yield from bundle_files(request.weights)
+    yield from (case.machine_path for case in cases)
     labels = request.options.labels
     for case in cases:
         yield from (case.plan_path, case.record_path)
@@ -60,7 +63,9 @@ def _evaluate_case(folder: CaseFolder, request: EvaluationRequest, lone: bool, p
     case, options = open_case(folder, request.skip_missing_maps), request.options
     map_folders = [case.dose_folder, case.noise_folder]
     if request.predicted is None:
-        predict, model = predictions.from_engine(request.weights, request.device), weights_digest(request.weights)
+        machine = request.machine or case.machine()
+        predict = predictions.from_engine(request.weights, request.device, machine)
+        model = weights_digest(request.weights), machine
     else:
         map_folders.append(predictions.find_folder(request.predicted, case, lone))
         predict, model = predictions.from_folder(map_folders[-1]), None

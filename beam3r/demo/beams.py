@@ -6,7 +6,7 @@ import numpy as np
 
 from beam3r.demo.phantom import BODY_HALF_XY_MM, TARGET_MM, TARGET_RADIUS_MM
 from beam3r.geometry.grid import as_vector
-from beam3r.plan.beam_model import challenge_beam_models
+from beam3r.machine import challenge_machine
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 
 PHOTON_ANGLES_DEG, PHOTON_MARGIN_MM = range(0, 360, 40), 7.0
@@ -17,7 +17,7 @@ RANGE_MM_AT_1_MEV, RANGE_EXPONENT = 0.022, 1.77  # the Bragg-Kleeman rule for wa
 
 def photon_beams() -> list[Beam]:
     """Round fields from all sides."""
-    machine, _ = challenge_beam_models()
+    machine = challenge_machine("photon")
     leaf_mm = (np.arange(machine.leaf_pairs) - (machine.leaf_pairs - 1) / 2) * machine.leaf_width_mm
     half_mm = np.sqrt(np.maximum((TARGET_RADIUS_MM + PHOTON_MARGIN_MM) ** 2 - leaf_mm**2, 0)).round(1)
     left_mm, right_mm = tuple((0 - half_mm).tolist()), tuple(half_mm.tolist())

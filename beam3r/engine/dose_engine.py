@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from threading import Barrier
 from typing import TypeVar
@@ -13,17 +13,20 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from beam3r.devices import choose_device, network_dtype
+from beam3r.devices import choose_device, describe_device, network_dtype
 from beam3r.engine.patient import Box, Patient
 from beam3r.engine.resampler import survey
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image, Patch
+from beam3r.io.files import naming
 from beam3r.kernels.transfer import download
+from beam3r.machine import Linac, Machine
+from beam3r.machine.catalogue import require_particle, title
 from beam3r.nets.bundle import find_bundle, load_bundle
+from beam3r.nets.bundle_file import fingerprint
 from beam3r.nets.canvas import Canvas
 from beam3r.nets.model import DoseModel
 from beam3r.physics.view import Term
-from beam3r.plan.beam_model import PhotonBeamModel
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle
 
 Result = TypeVar("Result")
@@ -37,8 +40,12 @@ AHEAD_VOXELS = 2**28  # bounds the finished maps that wait for the caller, even 
 class DoseEngine:
     """Computes the dose of one particle's beams."""
 
-    def __init__(self, model: DoseModel, device: torch.device, batch: int | None = None) -> None:
+    def __init__(
+        self, model: DoseModel, device: torch.device, batch: int | None = None, machine: Machine | None = None
+    ) -> None:
         """`batch` maps go through a lean network at once: by default one on a CPU, and a canvas full on a GPU."""
+        self.machine = machine or model.config.beam_model
+        model.check_machine(self.machine)
         self.model, self.device = model.to(device).eval(), device
         lean, on_cpu = model.config.lattice.nodes is None, device.type == "cpu"
         if device.type == "cuda":
@@ -55,25 +62,46 @@ class DoseEngine:
         torch.set_num_threads(self._threads)  # a worker's setting is also the default for new threads; restore that
 
     @classmethod
-    def load(cls, particle: Particle, weights: Path | None = None, device: str | None = None) -> "DoseEngine":
-        """`weights` is a folder of bundles; by default the shipped ones. `device` is by default a GPU, if present."""
-        return cls(load_bundle(find_bundle(weights, particle), particle).model, choose_device(device))
+    def load(
+        cls, particle: Particle, weights: Path | None = None, device: str | None = None, machine: Machine | None = None
+    ) -> "DoseEngine":
+        """By default the shipped weights, with the machine that they bring, on a GPU if there is one."""
+        path, chosen = find_bundle(weights, particle), choose_device(device)
+        model = load_bundle(path, particle).model
+        if machine:
+            require_particle(machine, particle)
+        with naming(f"machine {machine.name}" if machine else path):
+            return cls(model, chosen, machine=machine)
 
     @property
     def particle(self) -> Particle:
         return self.model.config.particle
 
+    @cached_property
+    def made_with(self) -> dict[str, str]:
+        """What every output says of itself."""
+        return {
+            "machine": f"{title(self.machine)}: {self.machine.summary}",
+            "field": self.machine.field,
+            "weights": f"{self.model.config.preset} {self.particle} {fingerprint(self.model)}",
+            "device": describe_device(self.device),
+        }
+
     def check(self, beam: Beam) -> None:
         """Refuse a beam that these weights cannot represent."""
-        self.model.check(beam)
+        self.model.check(beam, self.machine)
 
     def prepare(self, ct: Image) -> Patient:
         with torch.inference_mode():
             return Patient(ct, self.model, self.device)
 
+    def check_on(self, patient: Patient, beam: Beam) -> None:
+        """Refuse a checked beam that lies wrongly in this patient, without computing it."""
+        self.model.physics.check(patient.anatomy, beam, self.machine)
+
     def maps(
         self, patient: Patient, beams: Sequence[Beam], cutoffs_gy: Sequence[float] | None = None
-    ) -> Iterator[Patch]:
+    ) -> Generator[Patch, None, None]:
         """Each beam's dose, in order. A voxel keeps its value only if that is above the beam's cutoff."""
         cutoffs_gy = [0.0] * len(beams) if cutoffs_gy is None else cutoffs_gy
         with closing(
@@ -102,10 +130,11 @@ class DoseEngine:
 
     def warm_up(self) -> None:
         """Compile and check every kernel now, so that no job waits for that."""
-        machine = self.model.config.beam_model
+        machine = self.machine
         beam: Beam
-        if isinstance(machine, PhotonBeamModel):
-            tips_mm = [tuple(np.pad([tip_mm] * 4, machine.leaf_pairs // 2 - 2).tolist()) for tip_mm in (-10.0, 10.0)]
+        if isinstance(machine, Linac):
+            is_open = abs(np.arange(machine.leaf_pairs) - machine.leaf_pairs // 2) * machine.leaf_width_mm < 10
+            tips_mm = [tuple(tip_mm * is_open) for tip_mm in (-10.0, 10.0)]
             beam = ControlPoint(30.0, (30.0, 30.0, 20.0), machine.sad_mm, *tips_mm)
         else:
             beam = Beamlet((-970.0, 0.0, 20.0), (30.0, 30.0, 20.0), machine.energy_mev[0])
@@ -155,7 +184,9 @@ class DoseEngine:
                 future.cancel()
 
     def _terms(self, patient: Patient, beams: Sequence[Beam]) -> list[Surveyed]:
-        views = {i: view for i, view in enumerate(self.model.physics.views(patient.anatomy, beams)) if view}
+        views = {
+            i: view for i, view in enumerate(self.model.physics.views(patient.anatomy, beams, self.machine)) if view
+        }
         if self.canvas and self.model.needs_network:
             terms = list(map(self.model.terms_from, views.values(), self.canvas.outputs(list(views.values()))))
         else:

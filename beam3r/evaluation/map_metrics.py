@@ -9,7 +9,7 @@ from beam3r.errors import InputError
 from beam3r.evaluation.depth_dose import depth_dose, idd_distance
 from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid
-from beam3r.plan.beam_model import MAX_RAY_SLOPE
+from beam3r.machine.nozzle import MAX_RAY_SLOPE
 from beam3r.plan.beams import Beam, Beamlet
 
 Scores = dict[str, float]

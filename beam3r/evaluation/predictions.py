@@ -11,6 +11,7 @@ from beam3r.geometry.grid import Image
 from beam3r.io.cases import CaseFolder, map_path
 from beam3r.io.files import naming
 from beam3r.io.images import read_on_grid
+from beam3r.machine import Machine
 
 # A case and its CT give one whole-grid map for each of the case's beams, in order.
 Predictor = Callable[[Case, Image], Iterator[np.ndarray]]
@@ -28,10 +29,10 @@ def from_folder(folder: Path) -> Predictor:
     return lambda case, ct: (read_on_grid(map_path(folder, planned), ct.grid) for planned in case.beams)
 
 
-def from_engine(weights: Path | None = None, device: str | None = None) -> Predictor:
+def from_engine(weights: Path | None = None, device: str | None = None, machine: Machine | None = None) -> Predictor:
     def predict(case: Case, ct: Image) -> Iterator[np.ndarray]:
         with naming(case.folder):
-            for patch in DoseCalculator(ct, weights=weights, device=device).patches(case.beams):
+            for patch in DoseCalculator(ct, machine=machine, weights=weights, device=device).patches(case.beams):
                 yield patch.expand(ct.grid)
 
     return predict

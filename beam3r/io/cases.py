@@ -1,9 +1,14 @@
-"""The data set's layout: NAME/NAME.json, image/ct.mha or image/mr.mha, dose/, and perhaps noise/."""
+"""The data set's layout: NAME/NAME.json, image/ct.mha or image/mr.mha, dose/, and perhaps noise/ and machine.json."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from beam3r.errors import InputError
+from beam3r.io.files import naming
+from beam3r.io.machines import load_machine
+from beam3r.io.plans import read_plan
+from beam3r.io.schema import load_json
+from beam3r.machine.catalogue import Machine, vacuum_machine
 from beam3r.plan.beams import PlannedBeam
 
 VARIANT_SEPARATOR = "--"  # drawn cases are PATIENT--VARIANT, so that a split keeps a patient's variants together
@@ -46,6 +51,20 @@ class CaseFolder:
     def record_path(self) -> Path:
         """How the maps were simulated."""
         return self.folder / "simulation.json"
+
+    @property
+    def machine_path(self) -> Path:
+        return self.folder / "machine.json"
+
+    def machine(self) -> Machine | None:
+        """The machine that the case records. `simulate` before 0.3 recorded only its transport, and had no air."""
+        if self.machine_path.exists():
+            return load_machine(self.machine_path)
+        with naming(self.record_path):
+            record = load_json(self.record_path) if self.record_path.exists() else None
+        if isinstance(record, dict) and "transport" in record:
+            return vacuum_machine(read_plan(self.plan_path)[0].beam.particle)
+        return None
 
     def exists(self) -> bool:
         """Any one part marks a case, so that an incomplete one is refused and not passed over."""

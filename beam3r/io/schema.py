@@ -41,12 +41,14 @@ class Entry(BaseModel):
         lenient = info.context and info.context["lenient"]
         for key in sorted(raw.keys() - cls.model_fields.keys()) if isinstance(raw, dict) else ():
             if not cls.accepts_extra(key, raw) and not lenient:
-                known = {name.lower(): name for name in cls.known_keys()}
-                (nearest,) = difflib.get_close_matches(key[:100].lower(), known, n=1, cutoff=0)
-                raise ValueError(
-                    f"unknown key {key!r:.60}; the nearest known here is {known[nearest]!r}, and remarks go in 'notes'"
-                )
+                raise ValueError(unknown_key(key, cls.known_keys()))
         return raw
+
+
+def unknown_key(key: str, known_keys: list[str]) -> str:
+    known = {name.lower(): name for name in known_keys}
+    (nearest,) = difflib.get_close_matches(key[:100].lower(), known, n=1, cutoff=0)
+    return f"unknown key {key!r:.60}; the nearest known here is {known[nearest]!r}, and remarks go in 'notes'"
 
 
 def load_json(path: Path) -> Any:

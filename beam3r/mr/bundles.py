@@ -12,8 +12,8 @@ from beam3r.io.files import naming
 from beam3r.mr.config import GeneratorConfig
 from beam3r.mr.networks import GeneratorModel, build_model
 from beam3r.nets import bundle_file
-from beam3r.paths import SHIPPED_WEIGHTS
-from beam3r.plan.beam_model import with_tuples
+from beam3r.settings import with_tuples
+from beam3r.weights import find_bundles
 
 NAME = re.compile(r"sct(?:-(?P<region>thorax|abdomen))?(?:-[\d.x]+mm)?\.safetensors")
 KIND, FORMAT_VERSION = "sct", 1
@@ -32,18 +32,12 @@ def generator_path(folder: Path, config: GeneratorConfig) -> Path:
 
 
 def generators_by_region(folder: Path | None) -> dict[str | None, list[Path]]:
-    """The generators in `folder`; if it has none, those of the platform's model upload, or else the shipped one."""
-    if folder is not None and not folder.is_dir():
-        raise InputError(f"{folder}: no such folder of weights")
-    for place in filter(None, (folder, bundle_file.PLATFORM_WEIGHTS, SHIPPED_WEIGHTS)):
-        found: dict[str | None, list[Path]] = {}
-        for path in sorted(place.glob(f"{KIND}*.safetensors")):
-            if not (match := NAME.fullmatch(path.name)):
-                raise InputError(f"{path}: a generator's name is sct[-thorax|-abdomen][-XxYxZmm].safetensors")
-            found.setdefault(match["region"], []).append(path)
-        if found:
-            return found
-    raise InputError(f"{SHIPPED_WEIGHTS}: the shipped generator {KIND}.safetensors is missing")
+    found: dict[str | None, list[Path]] = {}
+    for path in find_bundles(folder, "sct"):
+        if not (match := NAME.fullmatch(path.name)):
+            raise InputError(f"{path}: a generator's name is sct[-thorax|-abdomen][-XxYxZmm].safetensors")
+        found.setdefault(match["region"], []).append(path)
+    return found
 
 
 def find_generators(folder: Path | None, region: str | None) -> list[Path]:
@@ -71,7 +65,7 @@ def load_generator(path: Path) -> GeneratorBundle:
     return GeneratorBundle(model, provenance)
 
 
-def _model(_: int, stored: dict[str, Any], tensors: dict[str, Tensor]) -> GeneratorModel:
+def _model(_: int, stored: dict[str, Any], tensors: dict[str, Tensor], __: bundle_file.Provenance) -> GeneratorModel:
     if stored.pop("kind", None) != KIND:
         raise InputError("kind: expected a synthetic-CT generator, got dose weights")
     model = build_model(GeneratorConfig(**with_tuples(stored)))

@@ -1,14 +1,14 @@
 """The synthetic-CT generator: from an MR image to Hounsfield units on the same grid."""
 
-import logging
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from beam3r.devices import choose_device
+from beam3r.devices import choose_device, describe_device
 from beam3r.errors import InputError
 from beam3r.geometry.extent import check_extent
 from beam3r.geometry.grid import Grid, Image
@@ -19,6 +19,7 @@ from beam3r.mr.field_of_view import continued, meaning_of_zeros
 from beam3r.mr.intensity import magnitude, require_mr
 from beam3r.mr.networks import GeneratorModel
 from beam3r.mr.working_grid import WorkingGrid
+from beam3r.nets.bundle_file import fingerprint
 from beam3r.physics.tissue import AIR_HU
 from beam3r.regions import region_named
 
@@ -26,8 +27,6 @@ SKIN_HU, FAT_HU = -500, -100
 BODY_HU = (-1000, 3000)  # above -1024, so that gas keeps its dose
 SKIN_VOXELS = 2  # the dermis is dark, so the patient can reach beyond what a threshold finds
 MARGIN_VOXELS = 4
-
-log = logging.getLogger(__name__)
 
 
 class CtGenerator:
@@ -38,11 +37,14 @@ class CtGenerator:
 
     @classmethod
     def load(cls, weights: Path | None = None, device: str | None = None, region: str | None = None) -> "CtGenerator":
-        """`weights` is a folder of bundles; if it has no generator, the default one is used."""
+        """`weights` is a folder of bundles; if it has no generator, the shipped one is used."""
         paths = find_generators(weights, region_named(region))
-        if weights not in (None, paths[0].parent):
-            log.info("%s: holds no synthetic-CT generator, so %s is used", weights, paths[0])
         return cls([load_generator(path).model for path in paths], choose_device(device))
+
+    @cached_property
+    def made_with(self) -> dict[str, str]:
+        names = (f"{model.config.preset} sct {fingerprint(model)}" for model in self.models)
+        return {"generator": ", ".join(names), "device": describe_device(self.device)}
 
     def __call__(self, mr: Image) -> Image:
         """HU as int16 on the MR's own grid, and -1024 outside the body."""

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from beam3r.errors import InputError
 from beam3r.io.files import naming
+from beam3r.machine.catalogue import machine_from
 from beam3r.nets import bundle_file
-from beam3r.nets.bundle_file import PLATFORM_WEIGHTS
 from beam3r.nets.config import LatticeConfig, Layer, ModelConfig, NetworkConfig
-from beam3r.nets.migrations import from_version_1
+from beam3r.nets.migrations import from_version_1, settings_from_version_2
 from beam3r.nets.model import DoseModel
-from beam3r.paths import SHIPPED_WEIGHTS
-from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel, with_tuples
 from beam3r.plan.beams import Particle
+from beam3r.settings import with_tuples
+from beam3r.weights import find_bundles
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +31,7 @@ def bundle_path(folder: Path, particle: Particle) -> Path:
 
 
 def find_bundle(folder: Path | None, particle: Particle) -> Path:
-    """Without a folder, the platform's model upload is used if it has this particle, and else the shipped weights."""
-    if folder is None:
-        folder = PLATFORM_WEIGHTS if bundle_path(PLATFORM_WEIGHTS, particle).exists() else SHIPPED_WEIGHTS
-    return bundle_path(folder, particle)
+    return find_bundles(folder, particle)[0]
 
 
 def save_bundle(path: Path, bundle: Bundle) -> None:
@@ -51,18 +48,20 @@ def load_bundle(path: Path, particle: Particle) -> Bundle:
     return Bundle(model, provenance)
 
 
-def _model(version: int, stored: dict[str, Any], tensors: dict[str, Tensor]) -> DoseModel:
-    model = DoseModel(_config(stored))
+def _model(
+    version: int, stored: dict[str, Any], tensors: dict[str, Tensor], provenance: bundle_file.Provenance
+) -> DoseModel:
+    model = DoseModel(_config(settings_from_version_2(stored, provenance) if version < 3 else stored))
     model.load_state_dict(from_version_1(model.config, tensors) if version == 1 else tensors)
     return model
 
 
 def _config(stored: dict[str, Any]) -> ModelConfig:
     """Unknown and missing keys raise TypeError."""
-    machine = {"photon": PhotonBeamModel, "proton": ProtonBeamModel}[stored.pop("particle")]
+    particle = stored.pop("particle")
     layers = {part: tuple(Layer(**layer) for layer in stored["network"][part]) for part in ("encoder", "decoder")}
-    parts = {
-        "beam_model": machine(**with_tuples(stored["beam_model"])),
+    parts: dict[str, Any] = {
+        **{key: machine_from(stored[key] | {"particle": particle}) for key in ("beam_model", "trained_on")},
         "lattice": LatticeConfig(**with_tuples(stored["lattice"])),
         "network": NetworkConfig(**stored["network"] | layers),
     }

@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from beam3r.errors import InputError
 from beam3r.io.files import Staging, require_file, writing
 
-PLATFORM_WEIGHTS = Path("/opt/ml/model")
-
 Model = TypeVar("Model", bound=nn.Module)
 Provenance = list[dict[str, Any]]
 
@@ -26,11 +24,19 @@ def _digest(config: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
+def fingerprint(model: nn.Module) -> str:
+    """Names a set of weights, wherever its file lies and whatever it is called."""
+    return _digest("", _on_host(model.state_dict()))[:12]
+
+
+def _on_host(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+
+
 def write(
     path: Path, version: int, config: dict[str, Any], state: Mapping[str, Tensor], provenance: Provenance
 ) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
-    settings = json.dumps(config)
+    tensors, settings = _on_host(state), json.dumps(config)
     metadata = {
         "format_version": str(version),
         "config": settings,
@@ -42,9 +48,9 @@ def write(
 
 
 def read(
-    path: Path, newest_version: int, build: Callable[[int, dict[str, Any], dict[str, Tensor]], Model]
+    path: Path, newest_version: int, build: Callable[[int, dict[str, Any], dict[str, Tensor], Provenance], Model]
 ) -> tuple[Model, Provenance]:
-    """`build` makes the model of the stored format version, settings and tensors."""
+    """`build` makes the model of the stored format version, settings, tensors and provenance."""
     require_file(path)
     try:
         with safetensors.safe_open(path, "pt") as stored:
@@ -55,8 +61,8 @@ def read(
             raise InputError(f"format_version: this release reads {known}, got {version}")
         if metadata["sha256"] != _digest(metadata["config"], tensors):
             raise InputError("sha256: the bundle is damaged; its content does not match its checksum")
-        model = build(int(version), json.loads(metadata["config"]), tensors)
         provenance = json.loads(metadata["provenance"])
+        model = build(int(version), json.loads(metadata["config"]), tensors, provenance)
     except InputError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:

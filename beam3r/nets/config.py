@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from beam3r.geometry.grid import Vector
-from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel, challenge_beam_models
+from beam3r.machine import Machine, challenge_machine
 from beam3r.plan.beams import Particle
 
 Preset = Literal["lean", "paper"]
@@ -49,14 +49,15 @@ class LatticeConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     preset: Preset
-    beam_model: PhotonBeamModel | ProtonBeamModel
+    beam_model: Machine  # the one that is used unless another is given
+    trained_on: Machine  # that of the latest labels, which says what the weights can honour
     lattice: LatticeConfig
     network: NetworkConfig
     dose_scale_gy: float  # the largest dose in training, and the unit of a network that has no analytic dose
 
     @property
     def particle(self) -> Particle:
-        return "photon" if isinstance(self.beam_model, PhotonBeamModel) else "proton"
+        return self.trained_on.particle
 
 
 VOXEL_XYZ_MM: dict[Particle, Vector] = {"photon": (2.0, 2.0, 2.0), "proton": (1.0, 1.0, 3.0)}
@@ -125,10 +126,10 @@ _PUBLISHED_DOSE_SCALE_GY = {"photon": 1.17949e-4, "proton": 1.7444121185690165e-
 
 
 def preset(name: Preset, particle: Particle) -> ModelConfig:
-    photon, proton = challenge_beam_models()
     return ModelConfig(
         name,
-        photon if particle == "photon" else proton,
+        challenge_machine(particle),
+        challenge_machine(particle),
         LatticeConfig(VOXEL_XYZ_MM[particle], *_NODES[name, particle]),
         _NETWORKS[name, particle],
         _PUBLISHED_DOSE_SCALE_GY[particle],

@@ -1,13 +1,33 @@
-"""Bringing the tensors of a bundle from an earlier format version to this one. The dose stays the same."""
+"""Bringing a bundle from an earlier format version to this one. The dose stays the same."""
+
+import re
+from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from beam3r.kernels.sweep import GROUPS
+from beam3r.machine.catalogue import challenge_machine, vacuum_machine
+from beam3r.nets.bundle_file import Provenance
 from beam3r.nets.config import ModelConfig
 from beam3r.nets.model import DoseModel
 
 SCATTER = "physics.scatter."
+CHALLENGE_PATIENT = re.compile(r"1(ABB|THB)\d+")
+
+
+def settings_from_version_2(stored: dict[str, Any], provenance: Provenance) -> dict[str, Any]:
+    """Version 3 gave machines air, and records the labels' machine apart from the one that may be edited.
+
+    Earlier labels were all of the challenge's machine, whatever the bundle says, and an analytic dose had no air. A
+    network without one has learned what its labels had, and the challenge's own have air.
+    """
+    particle, patients = stored["particle"], [name for stage in provenance for name in stage.get("patients", [])]
+    saw_challenge = any("imported_from" in stage for stage in provenance) or any(map(CHALLENGE_PATIENT.match, patients))
+    has_air = saw_challenge and stored["lattice"]["nodes"] is not None
+    trained_on = asdict((challenge_machine if has_air else vacuum_machine)(particle))
+    return stored | {"beam_model": trained_on | stored["beam_model"], "trained_on": trained_on}
 
 
 def from_version_1(config: ModelConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -9,49 +9,60 @@ from torch import Tensor, nn
 from beam3r.errors import InputError
 from beam3r.kernels.packing import corrected, mirror, pack, unpack
 from beam3r.kernels.refine import refined
+from beam3r.machine import Machine, Nozzle, check_beam
 from beam3r.nets.config import ModelConfig
+from beam3r.nets.domain import require_honoured, require_trained_range
 from beam3r.nets.network import DoseNetwork
 from beam3r.physics.photon import PhotonPhysics
 from beam3r.physics.proton import ProtonPhysics
 from beam3r.physics.published import PublishedPhysics
 from beam3r.physics.view import Anatomy, BeamView, Physics, Term
-from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel
 from beam3r.plan.beams import Beam, Beamlet
 
 CORRECTION_UNIT = 0.1  # so that outputs of order one are corrections of the size that is needed
 
 
 def _physics(config: ModelConfig) -> Physics:
-    machine, lattice = config.beam_model, config.lattice
+    lattice = config.lattice
     if lattice.nodes is not None:
-        return PublishedPhysics(machine, lattice.node_spacing_mm, lattice.nodes)
-    if isinstance(machine, PhotonBeamModel):
-        return PhotonPhysics(machine, lattice.node_spacing_mm)
-    return ProtonPhysics(machine, lattice.node_spacing_mm)
+        return PublishedPhysics(lattice.node_spacing_mm, lattice.nodes)
+    return (PhotonPhysics if config.particle == "photon" else ProtonPhysics)(lattice.node_spacing_mm)
 
 
 class DoseModel(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, self.physics = config, _physics(config)
-        machine = config.beam_model
-        self.network = DoseNetwork(config.network, machine.energy_mev if isinstance(machine, ProtonBeamModel) else ())
+        machine = config.trained_on
+        self.network = DoseNetwork(config.network, machine.energy_mev if isinstance(machine, Nozzle) else ())
         self.network_dtype = torch.float32  # lower precisions apply to the network only, never to the physics
         self.corrects = True  # False gives the analytic dose alone
         if config.lattice.nodes is None:
             for parameter in self.network.decoder[-1].parameters():
                 nn.init.zeros_(parameter)
 
-    def check(self, beam: Beam) -> None:
+    def adopt(self, machine: Machine) -> None:
+        """For training on this machine's labels. A network with a table of energies cannot take other rows."""
+        if self.config.network.energy_prefix == "table" and isinstance(machine, Nozzle):
+            assert isinstance(self.config.trained_on, Nozzle)
+            if machine.energy_mev != self.config.trained_on.energy_mev:
+                raise InputError(f"energy_mev: these weights have other energies than {machine.name}; use --preset")
+        self.config = replace(self.config, beam_model=machine, trained_on=machine)
+
+    def check_machine(self, machine: Machine) -> None:
+        require_honoured(machine, self.config.trained_on, analytic=self.config.lattice.nodes is None)
+
+    def check(self, beam: Beam, machine: Machine) -> None:
         if beam.particle != self.config.particle:
             raise InputError(f"these are {self.config.particle} weights, and the beam is a {beam.particle} beam")
-        self.config.beam_model.check(beam)  # type: ignore[arg-type]
+        check_beam(machine, beam)
+        require_trained_range(machine, beam)
         if isinstance(beam, Beamlet) and self.network.prefix is not None:
             self.network.prefix.key(beam.energy_mev)
 
-    def forward(self, anatomy: Anatomy, beam: Beam) -> list[Term]:
+    def forward(self, anatomy: Anatomy, beam: Beam, machine: Machine) -> list[Term]:
         """The near term and perhaps a far one; none if the beam leaves no dose."""
-        return self.terms(self.physics(anatomy, beam))
+        return self.terms(self.physics(anatomy, beam, machine))
 
     def terms(self, view: BeamView | None, mirrored_axes: tuple[int, ...] = ()) -> list[Term]:
         """Training shows the network its lattice mirrored along `mirrored_axes`, where the physics is symmetric."""

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from beam3r.errors import InputError
 from beam3r.kernels.packing import PHASES
+from beam3r.machine.nozzle import ENERGY_TOLERANCE_MEV
 from beam3r.nets.config import Layer, NetworkConfig
 from beam3r.nets.layout import Layout
 from beam3r.nets.mamba3 import Mamba3
 from beam3r.physics.bragg import scaled_energy
-from beam3r.plan.beam_model import ENERGY_TOLERANCE_MEV
 
 SLOPE = 0.2
 DEPTH_KERNEL = 5

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,9 @@ BETHE_MEV_PER_MM = 0.0307075 * 0.55508  # K x Z/A for water
 NUCLEAR_LOSS_PER_MM = 0.0012  # Bortfeld, Med Phys 24:2024, 1997
 SCATTERING_LENGTH_MM = 468.8  # of water; Gottschalk, Med Phys 37:352, 2010
 SPREAD_SIGMAS = 4.5
+LEAST_CROSSING_MEV = 10.0  # slower protons stop in a metre of air
+
+Energy = TypeVar("Energy", float, np.ndarray)
 
 
 @cache
@@ -45,9 +49,14 @@ def scaled_energy(energy_mev: float) -> float:
     return (energy_mev - 116) / 85
 
 
+def momentum_speed_mev(energy_mev: Energy) -> Energy:
+    """pv, to which a scattering angle is inversely proportional."""
+    return energy_mev * (energy_mev + 2 * PROTON_MEV) / (energy_mev + PROTON_MEV)
+
+
 def _scattering_power(energy_mev: np.ndarray, initial_mev: float) -> np.ndarray:
     """Gottschalk's differential Moliere formula, in rad2 per mm of water."""
-    momentum_speed, initial = (e * (e + 2 * PROTON_MEV) / (e + PROTON_MEV) for e in (energy_mev, initial_mev))
+    momentum_speed, initial = momentum_speed_mev(energy_mev), momentum_speed_mev(initial_mev)
     history, size = np.log10(np.maximum(1 - (momentum_speed / initial) ** 2, 3e-3)), np.log10(momentum_speed)
     correction = 0.5244 + 0.1975 * history + 0.2320 * size - 0.0098 * size * history
     return correction * (15 / momentum_speed) ** 2 / SCATTERING_LENGTH_MM
@@ -63,6 +72,7 @@ class BraggCurve:
     peak_mev_per_mm: Tensor
     by_wet: Tensor  # mean range left in mm, counting stopped protons as zero; and scattering power in rad2 per mm
     inverse_stopping_number: Tensor
+    upstream_scattering: Tensor  # of the protons that give the dose here, over that of one with the mean energy
 
 
 class BraggModel(nn.Module):
@@ -92,7 +102,12 @@ class BraggModel(nn.Module):
         # A proton's energy loss, and its range left, by the distance to its end.
         pristine = tensor(np.array([np.diff(edges_mev) / STEP_MM * (1 + NUCLEAR_LOSS_PER_MM * wet_mm), wet_mm]))
         padded = functional.pad(pristine.flip(1), (0, len(shares) - 1))
-        dose, residual_mm = padded.unfold(1, len(shares), 1) @ shares.flip(0)
+        by_range = padded.unfold(1, len(shares), 1)
+        dose, residual_mm = by_range @ shares.flip(0)
+        # The slowest protons scatter most in the air, and give the shallowest dose.
+        initial_mev = energy_mev_at(wet_mm[shortest:]).clip(LEAST_CROSSING_MEV)
+        scattered = shares.detach() * tensor((momentum_speed_mev(energy_mev) / momentum_speed_mev(initial_mev)) ** 2)
+        upstream_scattering = (by_range[0] @ scattered.flip(0) + 1e-9) / (dose.detach() + 1e-9)
 
         width_mm = total_mev * mm_per_mev
         past_mm = wet_mm - mean_mm
@@ -108,4 +123,5 @@ class BraggModel(nn.Module):
             dose.detach().max(),
             torch.stack([residual_mm.detach(), scattering]),
             tensor(1 / stopping_number(local_mev, WATER_EXCITATION_EV)),
+            upstream_scattering,
         )

@@ -14,11 +14,12 @@ from beam3r.kernels.fan import fan_depth
 from beam3r.kernels.release import release
 from beam3r.kernels.sweep import GROUPS
 from beam3r.kernels.transfer import upload
+from beam3r.machine import Linac
+from beam3r.physics.air import photon_transmission
 from beam3r.physics.electrons import ElectronTransport
 from beam3r.physics.scatter import POOL, Scatter, coarsened
 from beam3r.physics.tissue import AIR_HU, tissues
 from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, sharpened, slope
-from beam3r.plan.beam_model import PhotonBeamModel
 from beam3r.plan.beams import ControlPoint
 
 GY_PER_PHOTON_PER_CM2 = 6e-12  # about the collision kerma of a 6 MV spectrum in water; fitted gains refine it
@@ -46,9 +47,9 @@ class PhotonPhysics(Physics):
 
     density_beyond: Tensor
 
-    def __init__(self, beam_model: PhotonBeamModel, node_spacing_mm: tuple[float, float]) -> None:
+    def __init__(self, node_spacing_mm: tuple[float, float]) -> None:
         super().__init__()
-        self.beam_model, self.node_spacing_mm = beam_model, node_spacing_mm
+        self.node_spacing_mm = node_spacing_mm
         # For each electron group, and for energy left on the spot: the logarithm of its share, and its attenuation
         # and hardening per 200 mm of water.
         spectrum = [[-1.3, 1.1, 0.1], [-1.2, 0.85, 0.1], [-1.7, 0.7, 0.05], [-1.7, 1.4, 0.1]]
@@ -71,12 +72,12 @@ class PhotonPhysics(Physics):
     def anatomy(self, values_zyx: Tensor, grid: Grid) -> Anatomy:
         return replace(Anatomy.of(values_zyx, grid), coarse=coarsened(values_zyx, grid))
 
-    def forward(self, anatomy: Anatomy, point: ControlPoint) -> BeamView | None:
-        openings_mm = self.beam_model.openings_mm(point)
-        # A field along -z gives the mirror image of the dose that a mirrored aperture has in a field along +z.
-        frame = BeamFrame(point.isocenter_mm, point.direction_xy, -1 if self.beam_model.field_z_tesla < 0 else 1)
-        openings_mm[:, :2] = np.sort(frame.handedness * openings_mm[:, :2], axis=1)
-        lattice = self._lattice(anatomy, frame, openings_mm)
+    def check(self, anatomy: Anatomy, point: ControlPoint, machine: Linac) -> None:
+        self._lattice(anatomy, *_beams_eye_view(point, machine), machine.sad_mm)
+
+    def forward(self, anatomy: Anatomy, point: ControlPoint, machine: Linac) -> BeamView | None:
+        frame, openings_mm = _beams_eye_view(point, machine)
+        lattice = self._lattice(anatomy, frame, openings_mm, machine.sad_mm)
         if lattice is None:
             return None
         device, (depth_step_mm, height_step_mm) = anatomy.device, self.node_spacing_mm
@@ -86,14 +87,15 @@ class PhotonPhysics(Physics):
         crossed = fan_depth(density, scale / scale[-1], axis).mul_(depth_step_mm / 200)
 
         height_mm, z_mm = lattice.height_mm.nodes(device), lattice.z_mm(anatomy.grid, device)
-        aperture, tips = self._aperture(upload(openings_mm, device), scale, lattice.height_mm, z_mm)
+        aperture, tips = self._aperture(upload(openings_mm, device), scale, lattice.height_mm, z_mm, machine.sad_mm)
         released = release(crossed, aperture, density, self.spectrum.view(GROUPS + 1, -1))
         stopping = torch.addcmul(density, upload(anatomy.beyond_image(lattice), device)[..., None], self.density_beyond)
         far = self.scatter(anatomy, lattice, released[:GROUPS].detach(), stopping)
         fluence = FLUENCE_PER_SPOT_DOSE * released[GROUPS].detach()
 
         primary = sharpened(self.electrons(released, stopping), self.edges[3], axis=0)
-        unit_gy = GY_PER_PHOTON_PER_CM2 * self.beam_model.photons_per_cm2
+        skin_mm = machine.sad_mm + lattice.depth_mm.start + SKIN_MM
+        unit_gy = GY_PER_PHOTON_PER_CM2 * machine.photons_per_cm2 * photon_transmission(machine, skin_mm)
         window_gy = unit_gy * _taper(height_mm)[:, None] * _taper(z_mm)
         analytic = primary * window_gy
         background = 0.1 * fluence.amax((1, 2), keepdim=True) * window_gy
@@ -104,11 +106,10 @@ class PhotonPhysics(Physics):
         detail = (-ATTENUATION * crossed).exp_().mul_(density).mul_(window_gy), tips
         return BeamView(lattice, [stopping, primary, fluence], 0.0, analytic, corrections, far_gy, detail)
 
-    def _lattice(self, anatomy: Anatomy, frame: BeamFrame, openings_mm: np.ndarray) -> Lattice | None:
+    def _lattice(self, anatomy: Anatomy, frame: BeamFrame, openings_mm: np.ndarray, sad_mm: float) -> Lattice | None:
         """The smallest box that holds the field and its margin wherever they meet the patient."""
         if len(openings_mm) == 0:
             return None
-        sad_mm = self.beam_model.sad_mm
         left, right, lower, upper = openings_mm.T
         heights_mm = -right.max(), -left.min()
         span_mm = anatomy.depth_span_mm(frame, sad_mm, heights_mm, 1 / sad_mm, MARGIN_MM)
@@ -137,13 +138,15 @@ class PhotonPhysics(Physics):
             Axis.covering(first, last, 1, POOL, LEAST_NODES),
         )
 
-    def _aperture(self, openings_mm: Tensor, scale: Tensor, height: Axis, z_mm: Tensor) -> tuple[Tensor, Tensor]:
+    def _aperture(
+        self, openings_mm: Tensor, scale: Tensor, height: Axis, z_mm: Tensor, sad_mm: float
+    ) -> tuple[Tensor, Tensor]:
         """Fluence in vacuum, as a sum of one rectangle for each leaf pair. `scale` is distance over the SAD.
 
         The penumbra of a leaf tip is sharper than the lattice. What that misses comes second, on subdivided heights.
         """
         tip_width_mm, side_width_mm, sharpening, _, lead_cm = self.edges
-        scale = scale + 10 * lead_cm / self.beam_model.sad_mm
+        scale = scale + 10 * lead_cm / sad_mm
         left, right, lower, upper = (scale[:, None] * openings_mm.T.contiguous()[:, None])[..., None]
 
         def between_tips(nodes: Axis, width_mm: Tensor | float) -> Tensor:
@@ -174,6 +177,14 @@ class PhotonPhysics(Physics):
             -functional.pad(on_steps, (0, 0, 1, 1)).diff(dim=0) for on_steps in (by_fine[:-1], by_coarse[:-2:2])
         )
         return (fine @ next(on_values)).add_(coarse @ next(on_values))
+
+
+def _beams_eye_view(point: ControlPoint, machine: Linac) -> tuple[BeamFrame, np.ndarray]:
+    """A field along -z gives the mirror image of the dose that a mirrored aperture has in a field along +z."""
+    frame = BeamFrame(point.isocenter_mm, point.direction_xy, -1 if machine.field_z_tesla < 0 else 1)
+    openings_mm = machine.openings_mm(point)
+    openings_mm[:, :2] = np.sort(frame.handedness * openings_mm[:, :2], axis=1)
+    return frame, openings_mm
 
 
 def _taper(nodes_mm: Tensor) -> Tensor:

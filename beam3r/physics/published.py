@@ -13,10 +13,10 @@ from beam3r.geometry.grid import Grid
 from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
 from beam3r.kernels.paths import interpolate
 from beam3r.kernels.transfer import download, upload
+from beam3r.machine import Machine, Nozzle
 from beam3r.physics.bragg import SPREAD_SIGMAS
 from beam3r.physics.tissue import AIR_HU, stopping_number, tissues
 from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics
-from beam3r.plan.beam_model import PhotonBeamModel, ProtonBeamModel
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 
 PICTURE_MM = 1000.0  # from the source to the aperture or spot, whatever a proton ray's own length
@@ -53,14 +53,9 @@ class PublishedPhysics(Physics):
 
     crops_image = False
 
-    def __init__(
-        self,
-        beam_model: PhotonBeamModel | ProtonBeamModel,
-        node_spacing_mm: tuple[float, float],
-        nodes: tuple[int, int, int],
-    ) -> None:
+    def __init__(self, node_spacing_mm: tuple[float, float], nodes: tuple[int, int, int]) -> None:
         super().__init__()
-        self.beam_model, self.node_spacing_mm, self.nodes = beam_model, node_spacing_mm, nodes
+        self.node_spacing_mm, self.nodes = node_spacing_mm, nodes
 
     def quantity_by_hu(self) -> np.ndarray:
         return EVERY_HU - AIR_HU
@@ -68,7 +63,7 @@ class PublishedPhysics(Physics):
     def anatomy(self, values_zyx: Tensor, grid: Grid) -> Anatomy:
         return Anatomy.of(values_zyx, grid, vacuum_voxels=0)
 
-    def forward(self, anatomy: Anatomy, beam: Beam) -> BeamView | None:
+    def forward(self, anatomy: Anatomy, beam: Beam, machine: Machine) -> BeamView | None:
         anchor_mm = beam.isocenter_mm if isinstance(beam, ControlPoint) else beam.target_mm
         (planes, rows, slices), (depth_step_mm, height_step_mm) = self.nodes, self.node_spacing_mm
         # An anchor on a slice is a tie, which goes to the even slice and must not be left to rounding error.
@@ -87,13 +82,13 @@ class PublishedPhysics(Physics):
                 return None
             return BeamView(lattice, [*inputs, _projected(mask, (1.0, 2.0), beam.sad_mm, lattice, anatomy.grid)])
 
-        assert isinstance(self.beam_model, ProtonBeamModel)
+        assert isinstance(machine, Nozzle)
         steps_mm = height_step_mm, anatomy.grid.spacing_xyz_mm[2]
         y_mm, z_mm = (
             Axis((1 - count) / 2 * step_mm, step_mm, count).nodes(anatomy.device)
             for count, step_mm in zip((rows, slices), steps_mm, strict=True)
         )
-        spot = torch.exp(-(y_mm[:, None] ** 2 + z_mm**2) / (2 * self.beam_model.spot_mm(beam) ** 2))
+        spot = torch.exp(-(y_mm[:, None] ** 2 + z_mm**2) / (2 * machine.spot_mm(beam) ** 2))
         wet_mm = depth_step_mm * _stopping(above_air_hu, beam).cumsum(0)
         remaining_mm = _range_mm(beam.energy_mev) - wet_mm
         inputs += [
@@ -103,18 +98,15 @@ class PublishedPhysics(Physics):
         ]
         return BeamView(lattice, inputs, beam.energy_mev)
 
-    def views(self, anatomy: Anatomy, beams: Sequence[Beam]) -> list[BeamView | None]:
+    def views(self, anatomy: Anatomy, beams: Sequence[Beam], machine: Machine) -> list[BeamView | None]:
         """Proton cuboids end a little past the range. The network is causal, so the planes before that are the same."""
-        views = super().views(anatomy, beams)
-        return [self._shortened(view) if view and view.energy_mev else view for view in views]
+        views = super().views(anatomy, beams, machine)
+        return [self._shortened(view, machine) if view and isinstance(machine, Nozzle) else view for view in views]
 
-    def _shortened(self, view: BeamView) -> BeamView:
-        assert isinstance(self.beam_model, ProtonBeamModel)
+    def _shortened(self, view: BeamView, machine: Nozzle) -> BeamView:
         _, fluence, wet, _ = view.inputs
         (least_wet,) = download([wet.where(fluence > FAINTEST_RAY, math.inf).amin((1, 2))])
-        reach_mm = RANGE_MARGIN * _range_mm(
-            view.energy_mev + SPREAD_SIGMAS * self.beam_model.spread_mev(view.energy_mev)
-        )
+        reach_mm = RANGE_MARGIN * _range_mm(view.energy_mev + SPREAD_SIGMAS * machine.spread_mev(view.energy_mev))
         depth, reached = view.lattice.depth_mm, np.flatnonzero(least_wet * WET_UNIT_MM < reach_mm)
         planes = PLANE_MULTIPLE * math.ceil((reached.max(initial=0) + 1 + PAST_RANGE_MM / depth.step) / PLANE_MULTIPLE)
         lattice = replace(view.lattice, depth_mm=replace(depth, count=min(planes, depth.count)))

@@ -112,7 +112,7 @@ class BeamView:
 
 
 class Physics(nn.Module):
-    """Calling it with an Anatomy and a beam gives a BeamView, or None when the beam leaves no dose."""
+    """Calling it with an Anatomy, a beam and its machine gives a BeamView, or None when the beam leaves no dose."""
 
     crops_image: ClassVar[bool] = True
 
@@ -127,9 +127,12 @@ class Physics(nn.Module):
     def anatomy(self, values_zyx: Tensor, grid: Grid) -> Anatomy:
         return Anatomy.of(values_zyx, grid)
 
-    def views(self, anatomy: Anatomy, beams: Sequence[Any]) -> list[BeamView | None]:
+    def check(self, anatomy: Anatomy, beam: Any, machine: Any) -> None:
+        """Refuse, without computing it, a beam that lies wrongly in this patient."""
+
+    def views(self, anatomy: Anatomy, beams: Sequence[Any], machine: Any) -> list[BeamView | None]:
         """As the engine computes a batch. What must come back from a GPU comes in one copy."""
-        return [self(anatomy, beam) for beam in beams]
+        return [self(anatomy, beam, machine) for beam in beams]
 
 
 def gaussian(offset: Tensor, variance: Tensor | float) -> Tensor:

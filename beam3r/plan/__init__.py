@@ -1,1 +1,1 @@
-"""Control points, beamlets and the machine that delivers them."""
+"""Control points and beamlets."""

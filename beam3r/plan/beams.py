@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from beam3r.geometry.grid import Vector
+from beam3r.settings import settle_number, settle_numbers
 
 Particle = Literal["photon", "proton"]
 
@@ -21,6 +22,13 @@ class ControlPoint:
     left_mm: tuple[float, ...]
     right_mm: tuple[float, ...]
 
+    def __post_init__(self) -> None:
+        settle_number(self, "gantry_deg")
+        settle_numbers(self, "isocenter_mm", 3)
+        settle_number(self, "sad_mm")
+        settle_numbers(self, "left_mm")
+        settle_numbers(self, "right_mm")
+
     @property
     def direction_xy(self) -> tuple[float, float]:
         angle = math.radians(self.gantry_deg % 360)
@@ -29,7 +37,7 @@ class ControlPoint:
 
 @dataclass(frozen=True)
 class Beamlet:
-    """A parallel Gaussian proton pencil. Without `sigma_spot_mm` the width is the beam model's for that energy."""
+    """A parallel Gaussian proton pencil. Without `sigma_spot_mm` the width is the machine's for that energy."""
 
     particle: ClassVar[Particle] = "proton"
 
@@ -37,6 +45,13 @@ class Beamlet:
     target_mm: Vector
     energy_mev: float
     sigma_spot_mm: float | None = None
+
+    def __post_init__(self) -> None:
+        settle_numbers(self, "source_mm", 3)
+        settle_numbers(self, "target_mm", 3)
+        settle_number(self, "energy_mev")
+        if self.sigma_spot_mm is not None:
+            settle_number(self, "sigma_spot_mm")
 
     @property
     def direction_xy(self) -> tuple[float, float]:

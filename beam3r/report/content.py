@@ -28,7 +28,7 @@ def content(study: Study) -> Json:
     doses = {role: Image(grid, on_grid(dose, grid)) for role, dose in given.items()}
     peak_gy, peak_mm = _maximum(doses["dose"])
     with study.naming("plan"):
-        fields = cardinal_fields(peak_mm) if study.plan is None else describe_fields(study.plan)
+        fields = cardinal_fields(peak_mm) if study.plan is None else describe_fields(study.plan, study.machine)
 
     structures = target = None
     if study.labels is not None:

@@ -13,7 +13,7 @@ from beam3r.errors import InputError
 from beam3r.evaluation.depth_dose import depth_dose, idd_distance
 from beam3r.geometry.grid import Image, Vector
 from beam3r.io.files import naming
-from beam3r.plan.beam_model import challenge_beam_models
+from beam3r.machine import Linac, Machine, challenge_machine, check_beam
 from beam3r.plan.beams import Beamlet, ControlPoint, PlannedBeam
 from beam3r.report.layers import Json
 
@@ -22,21 +22,20 @@ MAX_INTEGRATED_DIRECTIONS = 24  # more make an arc, whose sum has no depth dose 
 SAME_FIELD_DEG = 1.0  # the rays of one proton field differ by up to half of this
 
 
-def describe_fields(plan: Sequence[PlannedBeam]) -> list[Json]:
+def describe_fields(plan: Sequence[PlannedBeam], machine: Machine | None = None) -> list[Json]:
     if len({planned.beam.particle for planned in plan}) != 1:
         raise InputError("beams: a plan needs at least one beam, and all of one particle")
-    photons, protons = challenge_beam_models()
+    machine = machine or challenge_machine(plan[0].beam.particle)
     points, beamlets = [], []
     for planned in plan:
         with naming(planned.name):
+            check_beam(machine, planned.beam)
             if isinstance(planned.beam, ControlPoint):
-                photons.check(planned.beam)
                 points.append((planned.name, planned.beam, planned.weight))
             else:
-                protons.check(planned.beam)
                 beamlets.append((planned.beam, planned.weight))
-    if points:
-        return [_aperture(*point) for point in points[:: math.ceil(len(points) / MAX_VIEWS)]]
+    if isinstance(machine, Linac):
+        return [_aperture(machine, *point) for point in points[:: math.ceil(len(points) / MAX_VIEWS)]]
     return [_spots(field) for field in _by_direction(beamlets)]
 
 
@@ -79,8 +78,7 @@ def _view(gantry_deg: float, centre_mm: Sequence[float], probe_uv_mm: Sequence[f
     }
 
 
-def _aperture(name: str, point: ControlPoint, weight: float) -> Json:
-    machine = challenge_beam_models()[0]
+def _aperture(machine: Linac, name: str, point: ControlPoint, weight: float) -> Json:
     openings_mm = machine.openings_mm(point)
     probe_uv_mm = (0.0, 0.0)
     if len(openings_mm):  # the central axis may be blocked; take the open point that is nearest the aperture's centroid

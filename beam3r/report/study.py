@@ -15,6 +15,7 @@ from beam3r.geometry.grid import Grid, Image
 from beam3r.io.files import naming
 from beam3r.io.images import require_same_grid, to_sitk
 from beam3r.io.integrity import require_finite
+from beam3r.machine import Machine
 from beam3r.plan.beams import PlannedBeam
 
 DEFAULT_TITLE = "Dose report"
@@ -36,6 +37,7 @@ class Study:
     prescription_gy: float | None = None
     target_label: int | None = None
     gamma: GammaCriteria | None = field(default_factory=GammaCriteria)
+    machine: Machine | None = None  # for drawing the plan
     files: Mapping[str, Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

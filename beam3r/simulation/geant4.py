@@ -14,9 +14,9 @@ from scipy import stats
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image
+from beam3r.machine import Linac, Machine
 from beam3r.physics.tissue import tissues
-from beam3r.plan.beam_model import challenge_beam_models
-from beam3r.plan.beams import Beam, Particle
+from beam3r.plan.beams import Beam
 from beam3r.simulation.sources import nominal_histories, primaries
 
 Transport = Literal["geant4", "condensed"]
@@ -76,14 +76,14 @@ def _write_geometry(ct: Image, folder: Path) -> np.ndarray:
 
 
 @contextmanager
-def monte_carlo(ct: Image, particle: Particle, transport: Transport, prefix: Path) -> Iterator[Simulate]:
+def monte_carlo(ct: Image, machine: Machine, transport: Transport, prefix: Path) -> Iterator[Simulate]:
     """Yield a function of a beam, a number of histories and a generator: dose to medium in the challenge's units.
 
     The CT must be stored along the LPS axes.
     """
     prefix = prefix.resolve()
     program = build_driver(prefix)
-    field_tesla = challenge_beam_models()[0].field_z_tesla if particle == "photon" else 0
+    field_tesla = machine.field_z_tesla if isinstance(machine, Linac) else 0
     data = {key: str(next(prefix.glob(f"share/Geant4/data/{stem}*"))) for key, stem in DATA_SETS.items()}
     centre_mm = ct.grid.to_mm((np.array(ct.grid.shape_zyx[::-1]) - 1) / 2).astype(np.float32)
     with tempfile.TemporaryDirectory() as name, (Path(name) / "log").open("w") as log:
@@ -91,7 +91,7 @@ def monte_carlo(ct: Image, particle: Particle, transport: Transport, prefix: Pat
         grams = _write_geometry(ct, folder) * np.prod(ct.grid.spacing_xyz_mm) / 1000
         gy_per_mev = (GY_PER_MEV_PER_GRAM / grams).astype(np.float32)
         process = subprocess.Popen(
-            [program, folder, particle, transport, str(field_tesla)],
+            [program, folder, machine.particle, transport, str(field_tesla)],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.PIPE,
@@ -100,15 +100,16 @@ def monte_carlo(ct: Image, particle: Particle, transport: Transport, prefix: Pat
 
         def simulate(beam: Beam, histories: int, rng: np.random.Generator) -> np.ndarray:
             assert process.stdin and process.stderr
-            if nominal_histories(beam) == 0:
+            if nominal_histories(beam, machine) == 0:
                 return np.zeros_like(gy_per_mev)
             sobol = stats.qmc.Sobol(3, seed=rng)
             with suppress(BrokenPipeError):  # a driver that has died is reported below, with its own words
                 process.stdin.write(np.array([histories, rng.integers(2**62)], np.int64).tobytes())
                 for start in range(0, histories, ROWS_PER_WRITE):
                     uniform = sobol.random(ROWS_PER_WRITE)[: histories - start]
+                    # In this order, voxels stay in the cache.
                     neighbours = np.argsort((uniform[:, 0] * 2**16).astype(np.uint16), kind="stable")
-                    rows = primaries(beam, uniform.take(neighbours, axis=0))  # in this order, voxels stay in the cache
+                    rows = primaries(beam, machine, uniform.take(neighbours, axis=0))
                     rows[:, :3] -= centre_mm
                     process.stdin.write(rows.tobytes())
                 process.stdin.flush()
@@ -118,7 +119,7 @@ def monte_carlo(ct: Image, particle: Particle, transport: Transport, prefix: Pat
                     raise ChildProcessError(f"Geant4 stopped: {b''.join(complaints[-20:]).decode(errors='replace')}")
                 complaints.append(line)
             deposit_mev = np.fromfile(folder / "deposit.f32", np.float32).reshape(grams.shape)
-            return deposit_mev * gy_per_mev * np.float32(nominal_histories(beam) / histories)
+            return deposit_mev * gy_per_mev * np.float32(nominal_histories(beam, machine) / histories)
 
         with process:
             try:

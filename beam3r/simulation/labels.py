@@ -14,11 +14,13 @@ from beam3r.io.cases import PHANTOM, SHARE_KEY, VARIANT_SEPARATOR, CaseFolder, m
 from beam3r.io.files import Staging, naming, writing
 from beam3r.io.image_files import image_files
 from beam3r.io.images import FORMATS, read_ct, write_image
+from beam3r.io.machines import write_machine
 from beam3r.io.plans import read_plan, write_plan
 from beam3r.io.schema import load_json
+from beam3r.machine import Machine, challenge_machine, check_beam
+from beam3r.machine.catalogue import differing_keys
 from beam3r.physics.tissue import body_mask
-from beam3r.plan.beam_model import challenge_beam_models
-from beam3r.plan.beams import ControlPoint, Particle, PlannedBeam
+from beam3r.plan.beams import Particle, PlannedBeam
 from beam3r.progress import Progress, silent
 from beam3r.simulation.anatomy import patient_variant, phantom
 from beam3r.simulation.geant4 import Transport, monte_carlo
@@ -36,11 +38,12 @@ class Simulation:
     histories: int  # for each map
     noise: bool  # also write a sample of each map's noise
     seed: int
+    machine: Machine | None = None  # by default each case's own, or else the challenge's
 
 
 @dataclass(frozen=True)
 class Drawing:
-    particle: Particle
+    machine: Machine
     maps: int  # in each case
     altered: bool
     fields: Fields
@@ -83,7 +86,8 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
     """Write the image and plan of one variant of a CT, or of a phantom, unless they exist."""
     case = CaseFolder(root / case_name(ct_path, variant))
     if not case.plan_path.exists():
-        particle, rng = drawing.particle, _generator(drawing.seed, case.name, drawing.particle)
+        particle = drawing.machine.particle
+        rng = _generator(drawing.seed, case.name, particle)
         if ct_path:
             masked = (variant + zlib.crc32(ct_path.name.encode())) % RAW_EVERY != 0
             Staging(image_files(ct_path)).check(case.ct_path)
@@ -92,8 +96,9 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
                 ct = patient_variant(source, particle, rng, masked, drawing.altered)
         else:
             ct = phantom(particle, rng, slabs=variant % 2 == 1)
-        beams = draw_beams(ct, particle, drawing.maps, drawing.fields, rng)
+        beams = draw_beams(ct, drawing.machine, drawing.maps, drawing.fields, rng)
         write_image(case.ct_path, ct)
+        write_machine(case.machine_path, drawing.machine)
         write_plan(case.plan_path, beams)
     return case.folder
 
@@ -102,24 +107,26 @@ def simulate_case(folder: Path, simulation: Simulation, progress: Progress = sil
     """Write the dose of every beam of the case's plan that has none yet, and return how many those were."""
     case = CaseFolder(folder)
     name, plan_path = case.name, case.plan_path
-    plan, (photon, proton) = read_plan(plan_path), challenge_beam_models()
+    plan = read_plan(plan_path)
+    machine = _machine(case, plan[0].beam.particle, simulation.machine)
     for planned in plan:
         with naming(plan_path, planned.name):
-            photon.check(planned.beam) if isinstance(planned.beam, ControlPoint) else proton.check(planned.beam)
+            check_beam(machine, planned.beam)
     missing = [planned for planned in plan if not map_path(case.dose_folder, planned).exists()]
     if not missing:
         return 0
     ct = read_ct(case.ct_path)
     if not np.allclose(ct.grid.direction, IDENTITY):
         raise InputError(f"{case.ct_path}: direction: a case must be stored along the LPS axes")
-    _record(case, simulation, [nominal_histories(planned.beam) for planned in plan], resumed=len(missing) < len(plan))
+    nominal = [nominal_histories(planned.beam, machine) for planned in plan]
+    _record(case, simulation, machine, nominal, resumed=len(missing) < len(plan))
     body = body_mask(ct.values_zyx)
 
     def write(maps: Path, planned: PlannedBeam, dose_gy: np.ndarray) -> None:
         write_image(map_path(maps, planned), Image(ct.grid, dose_gy * body))
 
     with (
-        monte_carlo(ct, plan[0].beam.particle, simulation.transport, simulation.geant4) as simulate,
+        monte_carlo(ct, machine, simulation.transport, simulation.geant4) as simulate,
         progress(len(missing)) as advance,
     ):
         for planned in missing:
@@ -134,7 +141,16 @@ def simulate_case(folder: Path, simulation: Simulation, progress: Progress = sil
     return len(missing)
 
 
-def _record(case: CaseFolder, simulation: Simulation, nominal: Sequence[float], resumed: bool) -> None:
+def _machine(case: CaseFolder, particle: Particle, given: Machine | None) -> Machine:
+    own = case.machine()
+    if own and given and (keys := differing_keys(given, own)):
+        raise InputError(f"{case.folder}: {keys[0]}: this case is for another machine; use another folder")
+    return own or given or challenge_machine(particle)
+
+
+def _record(
+    case: CaseFolder, simulation: Simulation, machine: Machine, nominal: Sequence[float], resumed: bool
+) -> None:
     path = case.record_path
     record = {
         "transport": simulation.transport,
@@ -144,5 +160,7 @@ def _record(case: CaseFolder, simulation: Simulation, nominal: Sequence[float], 
     with naming(path):
         if resumed and path.exists() and load_json(path) != record:
             raise InputError("this case was begun with other settings; repeat those, or use another folder")
+    if not case.machine_path.exists():  # first: a record without it stands for vacuum
+        write_machine(case.machine_path, machine)
     with Staging() as staging, writing(path):
         staging.add(path).write_text(json.dumps(record))

@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 
 from beam3r.geometry.grid import Image, as_vector
-from beam3r.plan.beam_model import challenge_beam_models
-from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle
+from beam3r.machine import Linac, Machine, Nozzle
+from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 from beam3r.simulation.anatomy import outline
 
 SOURCE_DISTANCE_MM = 1000.0
@@ -15,45 +15,43 @@ FIELD_SIZES_MM = 50, 115, 200  # upper limits
 MIXED_SHARES = 0.3, 0.62, 0.08
 
 
-def draw_beams(ct: Image, particle: Particle, count: int, fields: Fields, rng: np.random.Generator) -> list[Beam]:
+def draw_beams(ct: Image, machine: Machine, count: int, fields: Fields, rng: np.random.Generator) -> list[Beam]:
     """Beams aimed anywhere in the body, so that some graze it, but away from the ends of the image."""
     inside = np.argwhere(outline(ct.values_zyx)[:, ::3, ::3]) * [1, 3, 3]
     central = inside[abs(inside[:, 0] / ct.grid.shape_zyx[0] - 0.5) < 0.3]
     targets_mm = ct.grid.to_mm(rng.choice(central, count)[:, ::-1] + rng.uniform(-0.5, 0.5, (count, 3))).round(3)
-    if particle == "proton":
-        return [_beamlet(target_mm, rng) for target_mm in targets_mm]
-    return [_control_point(target_mm, fields, rng) for target_mm in targets_mm]
+    if isinstance(machine, Nozzle):
+        return [_beamlet(machine, target_mm, rng) for target_mm in targets_mm]
+    return [_control_point(machine, target_mm, fields, rng) for target_mm in targets_mm]
 
 
 def _angle_deg(rng: np.random.Generator) -> float:
     return float(90 * rng.integers(-2, 2) if rng.random() < 0.12 else rng.integers(-180, 180))
 
 
-def _beamlet(target_mm: np.ndarray, rng: np.random.Generator) -> Beamlet:
-    _, model = challenge_beam_models()
+def _beamlet(machine: Nozzle, target_mm: np.ndarray, rng: np.random.Generator) -> Beamlet:
     angle = np.radians(_angle_deg(rng))
     source_mm = target_mm - SOURCE_DISTANCE_MM * np.array([-np.sin(angle), np.cos(angle), 0])
-    between_rows = rng.uniform(model.energy_mev[0], model.energy_mev[-1])
-    energy_mev = rng.choice(model.energy_mev) if rng.random() < 0.75 else between_rows
+    between_rows = rng.uniform(machine.energy_mev[0], machine.energy_mev[-1])
+    energy_mev = rng.choice(machine.energy_mev) if rng.random() < 0.75 else between_rows
     return Beamlet(as_vector(source_mm.round(4)), as_vector(target_mm), round(float(energy_mev), 4))
 
 
-def _control_point(isocenter_mm: np.ndarray, fields: Fields, rng: np.random.Generator) -> ControlPoint:
-    model, _ = challenge_beam_models()
+def _control_point(machine: Linac, isocenter_mm: np.ndarray, fields: Fields, rng: np.random.Generator) -> ControlPoint:
     largest_mm = (
         rng.choice(FIELD_SIZES_MM, p=MIXED_SHARES)
         if fields == "mixed"
         else FIELD_SIZES_MM[0 if fields == "small" else -1]
     )
     width_mm, height_mm = rng.uniform([0.1 if largest_mm < FIELD_SIZES_MM[-1] else 0.5, 0.4], 1) * largest_mm
-    pairs = max(round(height_mm / model.leaf_width_mm), 1)
+    pairs = int(np.clip(round(height_mm / machine.leaf_width_mm), 1, machine.leaf_pairs))
     left, right = _leaf_tips_mm(pairs, width_mm, rng) + rng.uniform(-30, 30)
-    first = (model.leaf_pairs - pairs) // 2 + rng.integers(-3, 4)
-    tips = np.zeros((2, model.leaf_pairs))
+    first = np.clip((machine.leaf_pairs - pairs) // 2 + rng.integers(-3, 4), 0, machine.leaf_pairs - pairs)
+    tips = np.zeros((2, machine.leaf_pairs))
     tips[:, first : first + pairs] = np.rint([left, np.maximum(right, left)])
     tips[1, first + pairs // 2] = max(tips[1, first + pairs // 2], tips[0, first + pairs // 2] + 4)  # never closed
     left_mm, right_mm = (tuple(bank) for bank in tips.tolist())
-    return ControlPoint(_angle_deg(rng), as_vector(isocenter_mm), model.sad_mm, left_mm, right_mm)
+    return ControlPoint(_angle_deg(rng), as_vector(isocenter_mm), machine.sad_mm, left_mm, right_mm)
 
 
 def _leaf_tips_mm(pairs: int, width_mm: float, rng: np.random.Generator) -> np.ndarray:

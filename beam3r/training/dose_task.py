@@ -39,6 +39,7 @@ class DoseTask:
             "starting bundle": json.dumps(start.provenance),
             "particle": config.particle,
             "nodes": config.lattice.nodes,
+            "machines": sorted(map(repr, {label.machine for label in (*training, *validation)})),
             "labels": hashlib.sha256(names.encode()).hexdigest(),
         }
 
@@ -58,6 +59,7 @@ class DoseTask:
 
     def save(self, folder: Path, record: dict[str, Any]) -> None:
         data = {
+            "machine": self._start.model.config.trained_on.summary,
             "maps": len(self._training),
             "patients": sorted({label.patient for label in self._training}),
             "validation_patients": sorted({label.patient for label in self._validation}),

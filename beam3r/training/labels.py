@@ -18,6 +18,8 @@ from beam3r.geometry.grid import box_at
 from beam3r.io.cases import PHANTOM, VARIANT_SEPARATOR, map_path
 from beam3r.io.files import naming
 from beam3r.io.images import read_ct, read_image, read_on_grid
+from beam3r.machine import Machine, challenge_machine
+from beam3r.machine.catalogue import differing_keys
 from beam3r.nets.model import DoseModel
 from beam3r.plan.beams import PlannedBeam
 from beam3r.training.losses import Comparison, lean_loss, published_loss
@@ -32,6 +34,8 @@ NEAR_FLOOR = 0.01  # of the dose scale
 class Label:
     case: Case
     planned: PlannedBeam
+    machine: Machine
+    machine_is_assumed: bool = False
 
     @property
     def path(self) -> Path:
@@ -42,11 +46,17 @@ class Label:
         return self.case.name.split(VARIANT_SEPARATOR)[0]
 
 
-def find_labels(folders: Sequence[Path]) -> list[Label]:
-    """Every map that has been simulated so far. All must be of one particle."""
-    labels = [
-        Label(case, beam) for folder in folders for case in find_cases(folder, partial=True) for beam in case.beams
-    ]
+def find_labels(folders: Sequence[Path], machine: Machine | None = None) -> list[Label]:
+    """Every map that has been simulated so far, all of one particle.
+
+    Cases that record no machine have the given one, or else the challenge's.
+    """
+    labels = []
+    for case in (case for folder in folders for case in find_cases(folder, partial=True)):
+        if (own := case.machine()) and machine and (keys := differing_keys(machine, own)):
+            raise InputError(f"{case.folder}: {keys[0]}: this case records another machine than {machine.name}")
+        its = own or machine or challenge_machine(case.beams[0].beam.particle)
+        labels += [Label(case, planned, its, not (own or machine)) for planned in case.beams]
     for label in labels:
         if (particle := label.planned.beam.particle) != labels[0].planned.beam.particle:
             raise InputError(f"{label.case.plan_path}: a {particle} plan, unlike {labels[0].case.plan_path}")
@@ -106,7 +116,9 @@ class Scorer:
         """None for a beam that misses the patient. `near_only` leaves out the faint far field, which is most voxels."""
         patient, tissue = self._patient(label.case.ct_path)
         scale_gy = self._model.config.dose_scale_gy
-        terms = self._model.terms(self._model.physics(patient.anatomy, label.planned.beam), mirrored_axes)
+        terms = self._model.terms(
+            self._model.physics(patient.anatomy, label.planned.beam, label.machine), mirrored_axes
+        )
         if (found := patient.dose(terms, NEAR_FLOOR * scale_gy * near_only)) is None:
             return None
         start, predicted = found

@@ -141,7 +141,7 @@ class Trainer:
     def _resume(self) -> None:
         path = self.folder / CHECKPOINT
         state = torch.load(path, "cpu", weights_only=True)
-        if changed := [key for key, value in self.identity.items() if state["identity"].get(key) != value]:
+        if changed := [key for key, value in self.identity.items() if state["identity"].get(key, value) != value]:
             raise InputError(
                 f"{path}: this run began with other {', '.join(changed)}; repeat those, or use another folder"
             )

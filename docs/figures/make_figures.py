@@ -11,6 +11,7 @@ from beam3r.engine import DoseEngine
 from beam3r.evaluation.depth_dose import depth_dose
 from beam3r.evaluation.map_metrics import tissue_mask
 from beam3r.io.plans import read_plan
+from beam3r.machine.catalogue import vacuum_machine
 
 HERE = Path(__file__).resolve().parent
 TEST = HERE.parents[1] / "test"
@@ -66,6 +67,8 @@ def comparisons(engines):
 
 
 if __name__ == "__main__":
-    shipped = {particle: DoseEngine.load(particle) for particle in ("photon", "proton")}
+    shipped = {
+        particle: DoseEngine.load(particle, machine=vacuum_machine(particle)) for particle in ("photon", "proton")
+    }
     plans(shipped)
     comparisons(shipped)

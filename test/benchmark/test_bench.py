@@ -7,6 +7,7 @@ from beam3r.benchmark.invoke import Call, fit_runtime
 from beam3r.benchmark.jobs import from_ct, from_job, write_job
 from beam3r.cli import main
 from beam3r.io.images import read_ct
+from beam3r.machine import challenge_machine
 
 CASES = Path(__file__).parents[1] / "cases"
 
@@ -20,7 +21,7 @@ def test_the_runtime_model_is_recovered_and_never_negative():
 
 def test_a_ct_becomes_the_reference_job_which_the_challenge_reader_accepts(tmp_path):
     ct_path = from_job(CASES / "photon-ct").ct_path
-    workload = from_ct(ct_path, "photon", CASES / "photon-plan.json", tmp_path)
+    workload = from_ct(ct_path, challenge_machine("photon"), CASES / "photon-plan.json", tmp_path)
     assert read_ct(workload.ct_path).grid.shape_zyx == (150, 250, 250) and len(workload.beams) == 181
     write_job(tmp_path / "job", workload, images=1)
     assert from_job(tmp_path / "job").beams == workload.beams

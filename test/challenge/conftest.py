@@ -26,6 +26,9 @@ class FakeEngine:
         if getattr(beam, "energy_mev", 0) > 200:
             raise InputError("energy: too high")
 
+    def check_on(self, patient, beam):
+        pass
+
     def prepare(self, image):
         if image.values_zyx.flat[0] < 0:
             raise InputError("voxels: no patient")

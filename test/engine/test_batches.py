@@ -85,7 +85,10 @@ def test_published_proton_model_stops_past_the_range_and_keeps_the_dose_before(a
     patient = engine.prepare(Image(Grid((8, 140, 12), (1.0, 1.0, 3.0), (-5.5, -69.5, -10.5)), np.zeros((8, 140, 12))))
     beam = aim("proton", 0, energy_mev=config.beam_model.energy_mev[0])
     with torch.inference_mode():
-        (whole,), (short,) = model(patient.anatomy, beam), model.terms(model.physics.views(patient.anatomy, [beam])[0])
+        (whole,), (short,) = (
+            model(patient.anatomy, beam, engine.machine),
+            model.terms(model.physics.views(patient.anatomy, [beam], engine.machine)[0]),
+        )
     planes = len(short.coefficients)
     assert 2 * 20 < planes <= 96  # the fastest of these protons cross 20 mm of water
     torch.testing.assert_close(short.coefficients[:-4], whole.coefficients[: planes - 4], atol=1e-8, rtol=1e-4)

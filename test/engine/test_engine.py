@@ -11,7 +11,6 @@ from scipy import ndimage
 from beam3r.engine import DoseEngine
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
-from beam3r.nets.model import DoseModel
 
 SPACING_MM = {"photon": (2.0, 2.0, 2.0), "proton": (1.0, 1.0, 3.0)}
 SIZE_MM = np.array([132, 132, 72])
@@ -89,18 +88,16 @@ def test_the_field_turns_electrons_to_minus_x_and_its_reverse_mirrors_the_dose(s
     values = dose(shipped["photon"], ct, aim("photon", 0, tips_mm=(-15, 15)))
     assert -1.5 < centroid_mm(values, ct.grid)[0] < -0.2  # the force -e v x B, with v along +y and B along +z
 
-    reverse = DoseModel(replace(model.config, beam_model=replace(model.config.beam_model, field_z_tesla=-0.35)))
-    reverse.load_state_dict(model.state_dict())
-    found = dose(DoseEngine(reverse, torch.device("cpu")), ct, aim("photon", 0, tips_mm=(-5, 25)))
+    reverse = replace(model.config.beam_model, field_z_tesla=-0.35)
+    found = dose(DoseEngine(model, torch.device("cpu"), machine=reverse), ct, aim("photon", 0, tips_mm=(-5, 25)))
     expected = dose(shipped["photon"], ct, aim("photon", 0, tips_mm=(-25, 5)))[..., ::-1]
     assert abs(found - expected).max() < 2e-3 * expected.max()  # the far field's blocks are not symmetric
 
 
-def test_material_upstream_shortens_the_range_by_its_thickness(shipped, aim):
+def test_material_upstream_shortens_the_range_by_its_thickness(shipped, in_vacuum, aim):
     ct, model = phantom(SPACING_MM["proton"], mixed=False), shipped["proton"].model
-    shifted = DoseModel(replace(model.config, beam_model=replace(model.config.beam_model, upstream_wet_mm=5.0)))
-    shifted.load_state_dict(model.state_dict())
-    engines = shipped["proton"], DoseEngine(shifted, torch.device("cpu"))
+    shifted = replace(model.config.beam_model, upstream_wet_mm=5.0)
+    engines = in_vacuum["proton"], DoseEngine(model, torch.device("cpu"), machine=shifted)
     plain, degraded = (dose(engine, ct, aim("proton", 0)).sum((0, 2)).argmax() for engine in engines)
     assert plain - degraded == pytest.approx(5, abs=1)
 

@@ -111,7 +111,7 @@ def test_without_predictions_the_engine_computes_them():
     dose = DoseCalculator("cases/b/image/ct.mha").dose("cases/b/b.json")
     write_image("cases/b/dose/Dose_B0_R0_L0.mha", Image(GRID, sitk.GetArrayFromImage(dose) * 1.25))
     assert evaluate("cases/b --device cpu")["mean"]["total"] == pytest.approx(0.8)
-    with pytest.raises(InputError, match=r"bundles/proton\.safetensors: no such file"):
+    with pytest.raises(InputError, match=r"bundles: no such folder of weights"):
         evaluate("cases/b --weights bundles")
 
 

@@ -49,7 +49,7 @@ def paths_mm(ct, beamlets):
 def score_dose(generator, engine, path):
     rng = np.random.default_rng(0)
     ct = patient_variant(read_ct(path), engine.particle, rng, masked=True, altered=False)
-    beams, body = draw_beams(ct, engine.particle, BEAMS[engine.particle], "mixed", rng), body_mask(ct.values_zyx)
+    beams, body = draw_beams(ct, engine.machine, BEAMS[engine.particle], "mixed", rng), body_mask(ct.values_zyx)
     candidates = {"synthetic CT": generator(Image(ct.grid, simulate(ct.values_zyx, ct.grid.spacing_xyz_mm)))}
     for name, hu in (
         ("all water", 0),

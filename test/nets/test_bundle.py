@@ -9,11 +9,9 @@ import torch
 from beam3r.engine import DoseEngine
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
-from beam3r.nets import bundle as bundles
-from beam3r.nets.bundle import Bundle, find_bundle, load_bundle, save_bundle
+from beam3r.nets.bundle import Bundle, load_bundle, save_bundle
 from beam3r.nets.config import preset
 from beam3r.nets.model import DoseModel
-from beam3r.paths import SHIPPED_WEIGHTS
 from beam3r.plan.beams import Beamlet
 
 
@@ -106,9 +104,3 @@ def test_weights_that_are_not_finite_are_refused(path):
 
 def test_missing_bundle_is_refused(tmp_path):
     assert "no such file" in refusal(tmp_path / "proton.safetensors")
-
-
-def test_platform_upload_overrides_only_the_particle_that_it_holds(path, monkeypatch):
-    monkeypatch.setattr(bundles, "PLATFORM_WEIGHTS", path.parent)
-    assert find_bundle(None, "proton") == path
-    assert find_bundle(None, "photon") == SHIPPED_WEIGHTS / "photon.safetensors"

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from beam3r.errors import InputError
+from beam3r.machine import challenge_machine
 from beam3r.nets.config import preset
 from beam3r.nets.model import DoseModel
-from beam3r.plan.beam_model import challenge_beam_models
 from beam3r.plan.beams import Beamlet
 
-ENERGIES_MEV = challenge_beam_models()[1].energy_mev
+ENERGIES_MEV = challenge_machine("proton").energy_mev
 PARTICLES = pytest.mark.parametrize("particle", ["photon", "proton"])
 
 
@@ -73,7 +73,7 @@ def test_paper_preset_knows_only_tabulated_energies_and_lean_any():
         return Beamlet((-1000.0, 0.0, 0.0), (0.0, 0.0, 0.0), energy_mev)
 
     paper, between = model_of("paper", "proton"), beamlet(sum(ENERGIES_MEV[10:12]) / 2)
-    paper.check(beamlet(ENERGIES_MEV[10] + 0.0009))
-    model_of("lean", "proton").check(between)
+    paper.check(beamlet(ENERGIES_MEV[10] + 0.0009), challenge_machine("proton"))
+    model_of("lean", "proton").check(between, challenge_machine("proton"))
     with pytest.raises(InputError, match="energy: these weights know only tabulated energies"):
-        paper.check(between)
+        paper.check(between, challenge_machine("proton"))

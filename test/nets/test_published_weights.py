@@ -11,10 +11,10 @@ from torch.nn import functional as F
 
 from beam3r.cli.import_weights import import_weights
 from beam3r.errors import InputError
+from beam3r.machine import challenge_machine
 from beam3r.nets.bundle import load_bundle
 from beam3r.nets.mamba3 import Mamba3
 from beam3r.nets.published_weights import import_checkpoint
-from beam3r.plan.beam_model import challenge_beam_models
 
 PARTICLES = pytest.mark.parametrize("particle", ["photon", "proton"])
 
@@ -134,7 +134,7 @@ def test_imported_bundle_computes_the_authors_network(particle, tmp_path):
     x = torch.randn(19, 8 if particle == "photon" else 16, 24, 16)
     x[:, 12:] *= 0.05  # around the Bragg gate
     expected = authors_network(state, x, energy_row=40)
-    found = network(x, challenge_beam_models()[1].energy_mev[40])
+    found = network(x, challenge_machine("proton").energy_mev[40])
     # Float32 rounding through 20 layers. The mean is left out, because the biases alone would explain it.
     assert (found - expected).norm() < 1e-4 * (expected - expected.mean((0, 2, 3), keepdim=True)).norm()
 

@@ -35,7 +35,9 @@ def model_of(particle, nodes=NODES):
     paper = preset("paper", particle)
     lattice = LatticeConfig(paper.lattice.voxel_xyz_mm, paper.lattice.node_spacing_mm, nodes)
     torch.manual_seed(0)
-    return DoseModel(ModelConfig("paper", paper.beam_model, lattice, paper.network, paper.dose_scale_gy))
+    return DoseModel(
+        ModelConfig("paper", paper.beam_model, paper.trained_on, lattice, paper.network, paper.dose_scale_gy)
+    )
 
 
 def ct_of(particle):
@@ -47,7 +49,7 @@ def ct_of(particle):
 
 def inputs_of(beam, nodes=NODES):
     model = model_of(beam.particle, nodes)
-    view = model.physics(Patient(ct_of(beam.particle), model, CPU).anatomy, beam)
+    view = model.physics(Patient(ct_of(beam.particle), model, CPU).anatomy, beam, model.config.beam_model)
     return [channel.numpy() for channel in view.inputs]
 
 
@@ -151,7 +153,9 @@ def test_proton_inputs(beam):
 def test_wet_and_remaining_range_are_clipped_separately():
     model, grid = model_of("proton", (1024, 16, 8)), Grid((10, 20, 520), (1.0, 1.0, 3.0), (-260.0, -10.0, -15.0))
     patient = Patient(Image(grid, np.full(grid.shape_zyx, 3000, np.int16)), model, CPU)
-    *_, wet, remaining = model.physics(patient.anatomy, Beamlet((-1000.0, 0, 0), (0, 0, 0), 200.797)).inputs
+    *_, wet, remaining = model.physics(
+        patient.anatomy, Beamlet((-1000.0, 0, 0), (0, 0, 0), 200.797), model.config.beam_model
+    ).inputs
     wet_mm = 0.5 * 3.027294 * FACTORS[200.797][6] * np.arange(1, 1025)
     np.testing.assert_allclose(wet[:, 8, 4], (wet_mm / 300).clip(0, 2), atol=3e-5)
     np.testing.assert_allclose(remaining[:, 8, 4], ((262.001 - wet_mm) / 300).clip(-2, 1), atol=3e-5)

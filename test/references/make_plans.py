@@ -12,9 +12,10 @@ from scipy import ndimage, optimize
 
 from beam3r.engine import DoseEngine
 from beam3r.io.plans import write_plan
+from beam3r.machine import challenge_machine
+from beam3r.machine.catalogue import vacuum_machine
 from beam3r.physics.bragg import range_mm
 from beam3r.physics.tissue import body_mask, tissues
-from beam3r.plan.beam_model import challenge_beam_models
 from beam3r.plan.beams import Beamlet, ControlPoint
 from beam3r.simulation.geant4 import monte_carlo
 
@@ -50,14 +51,14 @@ def spots(ct, gantry_deg):
             hu = ndimage.map_coordinates(ct.values_zyx, index_zyx, order=1, cval=-1024)
             wet_mm = tissues().density_g_cm3(hu).cumsum()[abs(depth_mm) <= RADIUS_MM]
             ends = tuple((aim_mm - 1000 * along).round(4).tolist()), tuple(aim_mm.round(4).tolist())
-            for energy_mev in challenge_beam_models()[1].energy_mev:
+            for energy_mev in challenge_machine("proton").energy_mev:
                 if wet_mm[0] - 2 < range_mm(energy_mev) < wet_mm[-1] + 5:
                     yield Beamlet(*ends, energy_mev)
 
 
 def proton_plan(ct):
     """Each field alone gives the target as even a dose as it can."""
-    engine, inside, plan = DoseEngine.load("proton"), target(ct.grid), []
+    engine, inside, plan = DoseEngine.load("proton", machine=vacuum_machine("proton")), target(ct.grid), []
     patient = engine.prepare(ct)
     for beamlets in (list(spots(ct, angle)) for angle in GANTRY_DEG):
         influence = np.array([patch.expand(ct.grid)[inside] for patch in engine.maps(patient, beamlets)], float).T
@@ -72,7 +73,7 @@ def main(prefix, particle):
     plan = photon_plan() if particle == "photon" else proton_plan(ct)
     write_plan(HERE / f"{particle}_plan.json", *zip(*plan, strict=True))
     halves_gy, total_weight = np.zeros((2, *ct.grid.shape_zyx), np.float32), sum(weight for _, weight in plan)
-    with monte_carlo(ct, particle, "geant4", prefix) as simulate:
+    with monte_carlo(ct, vacuum_machine(particle), "geant4", prefix) as simulate:
         for rounds, histories in enumerate(HISTORIES[particle], 1):
             for half_gy in halves_gy:
                 half_gy += sum(w * simulate(beam, int(w * histories / 2 / total_weight) + 1, rng) for beam, w in plan)

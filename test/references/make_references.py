@@ -13,6 +13,7 @@ import numpy as np
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import read_ct
 from beam3r.io.plans import read_plan, write_plan
+from beam3r.machine.catalogue import vacuum_machine
 from beam3r.physics.tissue import body_mask
 from beam3r.plan.beams import Beamlet, ControlPoint
 from beam3r.simulation.geant4 import monte_carlo
@@ -64,7 +65,7 @@ def depth_dose_gy(dose_zyx, side_mm):
 
 
 def main(prefix):
-    with monte_carlo(CUBE, "photon", "geant4", prefix) as simulate:
+    with monte_carlo(CUBE, vacuum_machine("photon"), "geant4", prefix) as simulate:
 
         def run(side_mm, seed):
             dose_gy = simulate(square(side_mm), SQUARE_HISTORIES, np.random.default_rng([side_mm, seed]))
@@ -72,13 +73,13 @@ def main(prefix):
 
         (HERE / "depth_dose_gy.json").write_text(json.dumps({s: [run(s, 0), run(s, 1)] for s in SQUARES_MM}) + "\n")
     rng = np.random.default_rng(0)
-    with monte_carlo(BLOCK, "proton", "geant4", prefix) as simulate:
+    with monte_carlo(BLOCK, vacuum_machine("proton"), "geant4", prefix) as simulate:
         ranges_mm = {e: round(r80_mm(simulate(block_beamlet(e), 20_000, rng)), 2) for e in RANGE_ENERGIES_MEV}
     (HERE / "r80_mm.json").write_text(json.dumps(ranges_mm) + "\n")
     for particle, histories in HISTORIES.items():
         ct, stored = sample_ct(particle), {"step_gy": STEP_GY[particle]}
         write_plan(HERE / f"{particle}.json", draw(particle))
-        with monte_carlo(ct, particle, "geant4", prefix) as simulate:
+        with monte_carlo(ct, vacuum_machine(particle), "geant4", prefix) as simulate:
             for planned in read_plan(HERE / f"{particle}.json"):
                 first, second = (simulate(planned.beam, histories // 2, rng) * body_mask(ct.values_zyx) for _ in "ab")
                 for part, dose_gy in ("dose", (first + second) / 2), ("noise", (first - second) / 2):

@@ -11,6 +11,7 @@ from beam3r.engine import DoseEngine
 from beam3r.evaluation.gamma import GammaCriteria, gamma_pass_percent
 from beam3r.evaluation.map_metrics import tissue_mask
 from beam3r.io.plans import read_plan
+from beam3r.machine.catalogue import vacuum_machine
 from beam3r.physics.tissue import body_mask
 
 HERE = Path(__file__).resolve().parent
@@ -44,7 +45,10 @@ def plan_scores(engine, criteria):
 
 
 if __name__ == "__main__":
-    engines = [DoseEngine.load(particle, *map(Path, sys.argv[1:])) for particle in ("photon", "proton")]
+    weights = Path(sys.argv[1]) if sys.argv[1:] else None
+    engines = [
+        DoseEngine.load(particle, weights, machine=vacuum_machine(particle)) for particle in ("photon", "proton")
+    ]
     for side_mm, ratios, noise in depth_dose_ratios(engines[0]):
         print(f"{side_mm} mm square:", *(f"{ratio:.3f}" for ratio in ratios), f"noise {noise:.3f}")
     for engine in engines:

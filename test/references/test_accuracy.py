@@ -31,29 +31,32 @@ def mean_scores(engine, particle):
 
 
 @pytest.mark.parametrize("particle", LIMITS)
-def test_dose_through_lung_matches_geant4_and_the_network_helps(shipped, particle):
-    scores = mean_scores(shipped[particle], particle)
+def test_dose_through_lung_matches_geant4_and_the_network_helps(in_vacuum, particle):
+    scores = mean_scores(in_vacuum[particle], particle)
     np.testing.assert_array_less(scores, LIMITS[particle])
 
-    analytic = deepcopy(shipped[particle].model)
+    analytic = deepcopy(in_vacuum[particle].model)
     analytic.corrects = False
-    assert scores[0] < mean_scores(DoseEngine(analytic, torch.device("cpu")), particle)[0]
+    assert (
+        scores[0]
+        < mean_scores(DoseEngine(analytic, torch.device("cpu"), machine=in_vacuum[particle].machine), particle)[0]
+    )
 
 
 @pytest.mark.parametrize("energy_mev, geant4_mm", json.loads((HERE / "r80_mm.json").read_text()).items())
-def test_proton_range_is_geant4s_within_half_a_millimetre(shipped, energy_mev, geant4_mm):
-    engine, block = shipped["proton"], MAKER["BLOCK"]
+def test_proton_range_is_geant4s_within_half_a_millimetre(in_vacuum, energy_mev, geant4_mm):
+    engine, block = in_vacuum["proton"], MAKER["BLOCK"]
     (patch,) = engine.maps(engine.prepare(block), [MAKER["block_beamlet"](float(energy_mev))])
     assert MAKER["r80_mm"](patch.expand(block.grid)) == pytest.approx(geant4_mm, abs=0.5)
 
 
-def test_photon_depth_dose_is_geant4s_within_a_per_cent_up_to_20_cm_fields(shipped):
-    ratios = [ratios for _, ratios, _ in SCORER["depth_dose_ratios"](shipped["photon"])]
+def test_photon_depth_dose_is_geant4s_within_a_per_cent_up_to_20_cm_fields(in_vacuum):
+    ratios = [ratios for _, ratios, _ in SCORER["depth_dose_ratios"](in_vacuum["photon"])]
     np.testing.assert_allclose(ratios, 1, atol=0.01)
 
 
 @pytest.mark.parametrize("particle", LIMITS)
-def test_a_three_field_plan_passes_gamma_against_geant4(shipped, particle):
-    scores = SCORER["plan_scores"](shipped[particle], [SCORER["GLOBAL"]])
+def test_a_three_field_plan_passes_gamma_against_geant4(in_vacuum, particle):
+    scores = SCORER["plan_scores"](in_vacuum[particle], [SCORER["GLOBAL"]])
     assert scores["noise in the target, %"] <= 1.5
     assert scores[str(SCORER["GLOBAL"])] >= 99

@@ -12,40 +12,42 @@ from beam3r.cli import main
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import read_ct, read_image
 from beam3r.io.plans import read_plan
+from beam3r.machine.catalogue import vacuum_machine
 from beam3r.simulation.geant4 import monte_carlo
 from beam3r.simulation.labels import Drawing, draw_case
 from beam3r.simulation.sources import nominal_histories, primaries
 
 GEANT4 = os.environ.get("BEAM3R_GEANT4")
 SAMPLE_CT = next((Path(__file__).parents[1] / "cases/photon-ct/images").glob("*-1/*.mha"))
+LINAC, NOZZLE = vacuum_machine("photon"), vacuum_machine("proton")
 UNIFORM = stats.qmc.Sobol(3, seed=0).random(2**14)
 needs_geant4 = pytest.mark.skipif(not GEANT4, reason="BEAM3R_GEANT4 is not set")
 
 
 def test_photons_fill_the_aperture_with_the_challenges_spectrum(aim):
     point = aim("photon", 90, (1.0, 2.0, 3.0), tips_mm=(10, 30), pairs=range(30, 34))
-    rows = primaries(point, UNIFORM)
+    rows = primaries(point, LINAC, UNIFORM)
     at_isocentre_mm = rows[:, :3] + rows[:, 3:6] - point.isocenter_mm
     np.testing.assert_allclose(rows[0, :3], (1001, 2, 3))
     np.testing.assert_allclose([at_isocentre_mm.min(0), at_isocentre_mm.max(0)], [[0, 10, -50], [0, 30, -30]], atol=0.1)
     assert rows[:, 6].mean() == pytest.approx(1.324, abs=0.002)
-    assert nominal_histories(point) == 4e7
+    assert nominal_histories(point, LINAC) == 4e7
 
 
 def test_protons_are_a_parallel_gaussian_of_the_tabulated_widths(aim):
-    rows = primaries(aim("proton", 0, energy_mev=120.4273), UNIFORM)
+    rows = primaries(aim("proton", 0, energy_mev=120.4273), NOZZLE, UNIFORM)
     np.testing.assert_allclose(rows.std(0, dtype=float), [5.6316, 0, 5.6316, 0, 0, 0, 1.3918], atol=0.01)
 
 
 @pytest.mark.parametrize("ct_path", [SAMPLE_CT, None])
 def test_a_seed_gives_one_case_whose_beams_the_engine_accepts(tmp_path, shipped, ct_path):
-    first, second = (draw_case(tmp_path / name, ct_path, 1, Drawing("photon", 20, True, "mixed", 3)) for name in "ab")
+    first, second = (draw_case(tmp_path / name, ct_path, 1, Drawing(LINAC, 20, True, "mixed", 3)) for name in "ab")
     np.testing.assert_array_equal(*(read_ct(case / "image/ct.mha").values_zyx for case in (first, second)))
     plan = read_plan(first / f"{first.name}.json")
     assert plan == read_plan(second / f"{second.name}.json") and len(plan) == 20
     for planned in plan:
         shipped["photon"].check(planned.beam)
-        assert nominal_histories(planned.beam) > 0
+        assert nominal_histories(planned.beam, LINAC) > 0
 
 
 def test_a_missing_installation_is_refused_before_anything_is_written(tmp_path):
@@ -90,7 +92,7 @@ def test_condensed_transport_gives_geant4s_depth_dose_through_lung_and_bone(aim,
     hu = np.repeat([0, -750, 600, 0], [10, 15, 5, 30])[:, None] * np.ones((24, 1, 40), np.int16)
     ct, curves = Image(Grid(hu.shape, (2.0, 2.0, 2.0), (-39.0, -59.0, -23.0)), hu), []
     for transport in "geant4", "condensed":
-        with monte_carlo(ct, particle, transport, Path(GEANT4)) as simulate:
+        with monte_carlo(ct, vacuum_machine(particle), transport, Path(GEANT4)) as simulate:
             curves.append(simulate(aim(particle, 8), histories, np.random.default_rng(0)).sum((0, 2)))
     assert abs(curves[1] - curves[0]).max() < tolerance * curves[0].max()  # about three times the noise
     assert curves[1].sum() == pytest.approx(curves[0].sum(), rel=0.01)

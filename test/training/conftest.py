@@ -6,7 +6,7 @@ from beam3r.engine import DoseEngine
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import write_image
 from beam3r.io.plans import read_plan, write_plan
-from beam3r.plan.beam_model import challenge_beam_models
+from beam3r.machine import challenge_machine
 from beam3r.plan.beams import Beamlet, ControlPoint
 
 CASES = "ann--000", "ann--001", "bob--000", "bob--001"
@@ -32,7 +32,9 @@ def write_cases(root, grid, beam_at):
 @pytest.fixture(scope="session")
 def proton_labels(tmp_path_factory):
     def beam_at(index):
-        return Beamlet((-1000.0, 40.0 * index, 1.0), (0.0, 0.0, 1.0), challenge_beam_models()[1].energy_mev[index], 4.0)
+        return Beamlet(
+            (-1000.0, 40.0 * index, 1.0), (0.0, 0.0, 1.0), challenge_machine("proton").energy_mev[index], 4.0
+        )
 
     grid = Grid((12, 24, 20), (1.0, 1.0, 3.0), (-8.0, -12.0, -18.0))
     return write_cases(tmp_path_factory.mktemp("proton"), grid, beam_at)

@@ -9,7 +9,9 @@ from beam3r.training.labels import Label, find_labels, split_by_patient
 
 def labels_of(patients):
     return [
-        Label(Case(Path(f"{name}--{variant:03d}"), [], False, None), None) for name in patients for variant in (0, 1)
+        Label(Case(Path(f"{name}--{variant:03d}"), [], False, None), None, None)
+        for name in patients
+        for variant in (0, 1)
     ]
 
 
