@@ -17,14 +17,13 @@ WORKDIR /opt/app
 COPY requirements.txt .
 RUN pip install --no-cache-dir --requirement requirements.txt
 
-# MAMBA=1 adds mamba-ssm. Its Mamba-3 kernels are Triton, so its Mamba-1 extension, which needs nvcc, is not built.
-# The package imports that extension regardless, so an empty module takes its place.
+# MAMBA=1 adds mamba-ssm, which only weights of the paper preset use. Its Mamba-3 kernels are Triton, and need neither
+# its compiled extension nor its other dependencies.
 ARG MAMBA=0
 RUN if [ "$MAMBA" = 1 ]; then \
-        pip install --no-cache-dir ninja packaging setuptools wheel \
-        && MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE pip install --no-cache-dir --no-build-isolation \
-            --constraint requirements.txt mamba-ssm==2.3.2.post1 \
-        && touch "$(python -c 'import site; print(site.getsitepackages()[0])')/selective_scan_cuda.py"; \
+        pip install --no-cache-dir packaging 'setuptools>=70.1' wheel \
+        && MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
+            pip install --no-cache-dir --no-build-isolation --no-deps mamba-ssm==2.3.2.post1; \
     fi
 
 COPY . .

@@ -1,5 +1,12 @@
+import inspect
 import math
+import os
+import re
+import site
+import subprocess
+import venv
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,6 +127,23 @@ def test_mamba_ssm_applies_to_paper_from_ampere_to_hopper(installed, monkeypatch
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert mamba_ssm_twin.applies(inputs, block.chunk_size) is expected
+
+
+@pytest.mark.slow
+def test_mamba_ssm_installs_as_documented_and_takes_our_arguments(tmp_path):
+    """Into an environment that borrows this one's packages. It needs PyPI."""
+    pytest.importorskip("triton")
+    root = Path(__file__).parents[2]
+    venv.create(tmp_path, with_pip=True)
+    (next(tmp_path.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (commands,) = re.findall(r"## mamba-ssm.*?```sh(.*?)```", (root / "docs/paper-preset.md").read_text(), re.S)
+    commands += 'python -c "from beam3r.kernels.scan.mamba_ssm_twin import _kernel; help(_kernel())"'
+    environment = os.environ | {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    shown = subprocess.check_output(["sh", "-ec", commands], cwd=root, env=environment, text=True)
+    signature = re.search(r"^mamba3_siso_combined\((.*)", shown, re.M)[1]
+    assert set(re.findall(r"(\w+)=", inspect.getsource(mamba_ssm_twin.scan_tensors))) <= set(
+        re.findall(r"(\w+):", signature)
+    )
 
 
 @pytest.mark.gpu

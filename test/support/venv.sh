@@ -1,4 +1,5 @@
 # Sourced from the project's root. Makes .venv, unless it already matches pyproject.toml, and puts it first on PATH.
+# BEAM3R_OWN_ENV=1 keeps the Python on PATH: for a machine that is offline, or whose GPU driver needs another torch.
 
 make_venv() {
     local stamp=.venv/installed wanted triton=()
@@ -20,5 +21,7 @@ make_venv() {
     echo "$wanted" >"$stamp"
 }
 
-make_venv
-export PATH="$PWD/.venv/bin:$PATH"
+if [[ "${BEAM3R_OWN_ENV:-}" != 1 ]]; then
+    make_venv
+    export PATH="$PWD/.venv/bin:$PATH"
+fi
