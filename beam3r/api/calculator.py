@@ -19,9 +19,11 @@ from beam3r.api.plans import Plan, PlanSource
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image, Patch, as_index
 from beam3r.io.files import Staging, naming
+from beam3r.io.identity import identity_of, require_one_patient
 from beam3r.io.image_files import image_files
-from beam3r.io.images import check_hounsfield, require_same_grid, to_sitk
+from beam3r.io.images import check_hounsfield, to_sitk
 from beam3r.io.influence import Columns, write_influence
+from beam3r.io.label_maps import label_map_files, mask_layers, mask_on_grid
 from beam3r.io.machines import MachineSource, load_machine, machine_file
 from beam3r.io.map_folder import MapFile, reserve_maps
 from beam3r.plan.beams import Particle
@@ -177,8 +179,9 @@ class DoseCalculator:
             return generator(self._scan.image)
 
     def _input_files(self, plan: Plan, mask: ImageSource | None) -> Iterator[Path]:
-        yield from image_files(self._path, Path(mask) if isinstance(mask, Path | str) else None)
         yield from filter(None, [self._machine_file, *bundle_files(self._weights)])
+        yield from image_files(self._path)
+        yield from label_map_files(Path(mask) if isinstance(mask, Path | str) else None)
         if isinstance(plan.source, Path):
             yield plan.source
 
@@ -234,13 +237,15 @@ class DoseCalculator:
                 return Image(self._grid, total_zyx)
 
     def _columns(self, plan: Plan, cutoff_percent: float, mask: ImageSource | None) -> Columns:
-        mask_zyx = None
-        if mask is not None:
-            image = as_scan(mask, "mask").image
-            with naming(mask if isinstance(mask, Path | str) else "mask"):
-                require_same_grid(image.grid, self._grid)
-            mask_zyx = image.values_zyx != 0
-        return Columns(self._grid, len(plan.located), cutoff_percent, mask_zyx)
+        return Columns(self._grid, len(plan.located), cutoff_percent, None if mask is None else self._mask(mask))
+
+    def _mask(self, mask: ImageSource) -> np.ndarray:
+        name = Path(mask) if isinstance(mask, Path | str) else "mask"
+        mask_zyx = np.zeros(self._grid.shape_zyx, bool)
+        for layer in mask_layers(name) if isinstance(name, Path) else [as_scan(mask, name).image]:
+            require_one_patient({self._source: identity_of(self._scan.image), name: identity_of(layer)})
+            mask_zyx |= mask_on_grid(layer, self._grid)
+        return mask_zyx
 
     def _as_image(self, patch: Patch, cropped: bool) -> sitk.Image:
         if not cropped:

@@ -52,7 +52,7 @@ def evaluate(
     labels: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Label map for the DVH score, or its path within each case.")
     ] = None,
-    target: Annotated[int | None, typer.Option(metavar="N", help="The target's label; the others are organs.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="N|NAME", help="The target; the others are organs.")] = None,
     machine: MachineName = None,
     weights: Weights = None,
     device: Device = None,
@@ -80,13 +80,14 @@ def evaluate(
     from beam3r.evaluation.gamma import GammaCriteria
     from beam3r.evaluation.scoring import PlanOptions
     from beam3r.io.files import Staging, writing
+    from beam3r.io.label_maps import label_or_name
     from beam3r.io.machines import load_machine, machine_file
 
     cases = reference_folders(reference.absolute(), partial)
-    if labels is not None and len(cases) == 1 and labels.is_file():
+    if labels is not None and len(cases) == 1 and labels.exists():
         labels = labels.absolute()
     criteria = GammaCriteria(gamma_percent, gamma_mm, gamma_local, gamma_cutoff) if gamma else None
-    options = PlanOptions(prescription, criteria, labels, target)
+    options = PlanOptions(prescription, criteria, labels, label_or_name(target))
     predicted, weights, beside = (path and path.absolute() for path in (predicted, weights, json_path))
     chosen = None if machine is None else load_machine(machine)
     request = EvaluationRequest(options, predicted, partial, weights, device, beside, chosen)

@@ -19,7 +19,9 @@ def report(
     machine: Annotated[
         str | None, typer.Option(metavar="NAME|FILE", help="The plan's machine, to draw it. [default: the challenge's]")
     ] = None,
-    labels: Annotated[Path | None, typer.Option(metavar="MAP", help="Label map, for contours and DVHs.")] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="MAP", help="Label map or folder of masks, for contours and DVHs.")
+    ] = None,
     names: Annotated[Path | None, typer.Option(metavar="JSON", help='The labels\' names: {"1": "spleen"}.')] = None,
     reference: Annotated[
         Path | None, typer.Option(metavar="DOSE", help="Dose in Gy to compare with: difference, gamma and metrics.")
@@ -29,7 +31,10 @@ def report(
         float | None,
         typer.Option(metavar="GY", help="The 100 % level. [default: target D95 / 0.95, or else the maximum in tissue]"),
     ] = None,
-    target: Annotated[int | None, typer.Option(metavar="N", help="The target's label; adds the DVH score.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="N|NAME", help="The target; adds the DVH score.")] = None,
+    rbe: Annotated[
+        float | None, typer.Option(metavar="FACTOR", help="Divide an RBE-weighted (EFFECTIVE) RTDOSE by this.")
+    ] = None,
     gamma: Gamma = True,
     gamma_percent: GammaPercent = 1.0,
     gamma_mm: GammaMm = 1.0,
@@ -49,6 +54,7 @@ def report(
     from beam3r.errors import InputError
     from beam3r.evaluation.gamma import GammaCriteria
     from beam3r.io.images import read_image
+    from beam3r.io.label_maps import label_or_name, read_label_map
     from beam3r.io.machines import load_machine
     from beam3r.io.plans import read_plan
     from beam3r.report import Study, write_page
@@ -65,12 +71,13 @@ def report(
         plan=read_plan(plan) if plan else None,
         image=read_image(image),
         dose=read_image(dose),
-        labels=read_image(labels) if labels else None,
+        labels=read_label_map(labels) if labels else None,
         reference=read_image(reference) if reference else None,
         machine=None if machine is None else load_machine(machine),
         title=title,
         prescription_gy=prescription,
-        target_label=target,
+        target_label=label_or_name(target),
+        rbe=rbe,
         files={role: path for role, path in (files | {"names": names}).items() if path},
     )
     write_page(output, study)

@@ -14,6 +14,7 @@ from beam3r.io.cases import CaseFolder, list_cases, map_path
 from beam3r.io.files import Staging
 from beam3r.io.image_files import image_files
 from beam3r.io.images import FORMATS, is_rtdose
+from beam3r.io.label_maps import label_map_files
 from beam3r.io.machines import MachineSource, load_machine, machine_file
 from beam3r.io.plans import read_plan
 from beam3r.progress import Progress
@@ -69,7 +70,8 @@ def dose_jobs(root: Path, request: DoseRequest) -> dict[str, Job]:
 def _input_files(requests: dict[CaseFolder, DoseRequest]) -> Iterator[Path]:
     for case, request in requests.items():
         yield case.plan_path
-        yield from image_files(case.image_path(request.modality), request.mask)
+        yield from image_files(case.image_path(request.modality))
+        yield from label_map_files(request.mask)
 
 
 def _for_case(request: DoseRequest, case: CaseFolder) -> DoseRequest:
@@ -91,7 +93,7 @@ def _dose_case(case: CaseFolder, request: DoseRequest, progress: Progress) -> Ou
     return unless_finished(
         record_path(request.output.parent, request.output.name),
         (request.modality, request.region, request.cutoff_percent, machine, weights_digest(request.weights)),
-        [case.plan_path, *image_files(image, request.mask)],
+        [case.plan_path, *image_files(image), *label_map_files(request.mask)],
         [*filter(None, [request.output, request.influence]), *maps],
         lambda: Outcome(summary=str(request.run(image, case.plan_path, progress))),
     )

@@ -14,6 +14,7 @@ from beam3r.evaluation.cases import open_case
 from beam3r.evaluation.scoring import CaseResult, PlanOptions, score_case
 from beam3r.io.cases import CaseFolder, map_path
 from beam3r.io.image_files import image_files
+from beam3r.io.label_maps import label_map_files
 from beam3r.machine import Machine
 from beam3r.progress import Progress
 from beam3r.weights import bundle_files
@@ -52,7 +53,8 @@ def input_files(cases: list[CaseFolder], request: EvaluationRequest) -> Iterator
                 *([root, root / "dose"] if len(cases) == 1 else []),
             ]
         maps = (path for folder in folders for path in folder.glob("*.mha"))
-        yield from image_files(case.ct_path, labels and case.folder / labels, *maps)
+        yield from image_files(case.ct_path, *maps)
+        yield from label_map_files(labels and case.folder / labels)
 
 
 def results(outcomes: dict[str, Outcome]) -> list[CaseResult]:
@@ -80,7 +82,7 @@ def _evaluate_case(folder: CaseFolder, request: EvaluationRequest, lone: bool, p
         case.plan_path,
         case.ct_path,
         case.record_path,
-        *([case.folder / options.labels] if options.labels else []),
+        *label_map_files(options.labels and case.folder / options.labels),
     ]
     inputs += [map_path(maps, planned) for maps in map_folders for planned in case.beams]
     settings = options, model, [maps.resolve() for maps in map_folders]

@@ -59,9 +59,8 @@ def score_map(
     if tissue_zyx is None:
         return scores
     reference, predicted = reference_zyx * tissue_zyx, predicted_zyx * tissue_zyx
-    total = reference.sum(dtype=np.float64)
     scores["tissue_idd"] = idd(reference, predicted)
-    scores["total"] = float(predicted.sum(dtype=np.float64) / total) if total > 0 else math.nan
+    scores["total"] = total_ratio(reference_zyx, predicted_zyx, tissue_zyx)
     if noise_zyx is not None:
         sigma_zyx = SMOOTHING_ZYX_VOXELS[beam.particle]
         scores |= _net_of_noise(reference, predicted, tissue_zyx, noise_zyx, sigma_zyx)
@@ -88,6 +87,12 @@ def beam_mae(reference_zyx: np.ndarray, predicted_zyx: np.ndarray) -> float:
         return math.nan
     high = reference_zyx >= HIGH_DOSE * peak
     return float(np.abs(predicted_zyx[high].astype(float) - reference_zyx[high]).mean() / peak)
+
+
+def total_ratio(reference_zyx: np.ndarray, predicted_zyx: np.ndarray, tissue_zyx: np.ndarray) -> float:
+    """Predicted over reference dose, summed over tissue."""
+    reference, predicted = (float((dose * tissue_zyx).sum(dtype=np.float64)) for dose in (reference_zyx, predicted_zyx))
+    return predicted / reference if reference > 0 else math.nan
 
 
 def _net_of_noise(

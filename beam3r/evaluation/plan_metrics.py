@@ -1,51 +1,46 @@
 """Scores of a summed plan against its reference. docs/evaluation.md defines each."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from scipy import ndimage
 
-from beam3r.errors import InputError
 from beam3r.evaluation.gamma import GammaCriteria, gamma_pass_percent
 from beam3r.evaluation.map_metrics import Scores
-from beam3r.geometry.grid import Grid
+from beam3r.evaluation.structure_dose import covered, dose_to_volume_gy, voxel_doses_gy
+from beam3r.geometry.grid import Grid, Image
+from beam3r.io.label_maps import LabelMap, Structure
 
 BAND_EDGES = (0.1, 0.3, 0.8, math.inf)  # of the prescription
 COVERAGE = 0.95  # of the prescription
 NEAREST_ORGANS = 3
 
-Voxels = tuple[np.ndarray, ...]
-
 
 @dataclass(frozen=True, eq=False)
 class Structures:
-    """The voxel indices of a target and of the organs that are scored with it."""
+    """A target and the organs that are scored with it."""
 
-    target: Voxels
-    organs: dict[int, Voxels]
+    target: Structure
+    organs: list[Structure]
 
     @classmethod
-    def from_labels(cls, labels_zyx: np.ndarray, target_label: int) -> "Structures":
-        """Every other label but 0 is an organ. Those whose centroids are nearest the target's, in voxels, are kept."""
-        whole = labels_zyx.astype(np.int32)
-        if not np.array_equal(whole, labels_zyx):
-            raise InputError("voxels: a label map holds whole numbers only")
-        voxels = {int(label): where for label, where in ndimage.value_indices(whole, ignore_value=0).items()}
-        if target_label not in voxels:
-            raise InputError(f"target: no structure has the label {target_label}")
-        target = voxels.pop(target_label)
-        centre = np.mean(target, axis=1)
-        nearest = sorted(voxels, key=lambda label: math.dist(np.mean(voxels[label], axis=1), centre))
-        return cls(target, {label: voxels[label] for label in nearest[:NEAREST_ORGANS]})
+    def around(cls, labels: LabelMap, wanted: int | str, grid: Grid) -> "Structures":
+        """The organs are those whose centroids are nearest the target's, in voxels of the patient image's `grid`."""
+        target = labels.target(wanted)
+        centre = grid.to_index(target.centroid_mm)
+        others = [structure for structure in labels.structures if structure is not target]
+        others.sort(key=lambda organ: round(math.dist(grid.to_index(organ.centroid_mm), centre), 6))
+        return cls(target, others[:NEAREST_ORGANS])
 
 
-def default_prescription_gy(reference_zyx: np.ndarray, tissue_zyx: np.ndarray, structures: Structures | None) -> float:
+def default_prescription_gy(reference: Image, tissue_zyx: np.ndarray, structures: Structures | None) -> float:
     """The dose for which the target's D95 is 95 %, as in the challenge. Without a target, the maximum in tissue."""
     if structures is None:
-        return float(reference_zyx.max(where=tissue_zyx, initial=0))
-    return float(np.percentile(reference_zyx[structures.target], 5) / COVERAGE)
+        return float(reference.values_zyx.max(where=tissue_zyx, initial=0))
+    (target_gy,) = covered(voxel_doses_gy(structures.target, reference))
+    return dose_to_volume_gy(target_gy, 95) / COVERAGE if target_gy.size else 0.0
 
 
 def score_plan(
@@ -65,7 +60,8 @@ def score_plan(
             gamma_pass_percent(reference, predicted, grid, prescription_gy, gamma) if dosed else math.nan
         )
     if structures is not None:
-        scores["dvh_score"] = dvh_score(reference, predicted, prescription_gy, structures) if dosed else math.nan
+        doses = Image(grid, reference), Image(grid, predicted)
+        scores["dvh_score"] = dvh_score(*doses, prescription_gy, structures) if dosed else math.nan
     return scores
 
 
@@ -79,18 +75,23 @@ def stratified_mae(reference_zyx: np.ndarray, predicted_zyx: np.ndarray, prescri
     return float(np.mean(means)) if means else math.nan
 
 
-def dvh_score(
-    reference_zyx: np.ndarray, predicted_zyx: np.ndarray, prescription_gy: float, structures: Structures
-) -> float:
-    """In percent: half from the target's D98 and V95, half from the organs' D2 and mean dose, if there are organs."""
+def dvh_score(reference: Image, predicted: Image, prescription_gy: float, structures: Structures) -> float:
+    """In percent: half from the target's D98 and V95, half from the organs' D2 and mean dose, if there are organs.
 
-    def figures(dose_zyx: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        target = dose_zyx[structures.target].astype(float)
-        organs = [dose_zyx[voxels].astype(float) / prescription_gy for voxels in structures.organs.values()]
-        return (
-            np.array([np.percentile(target, 2) / prescription_gy, np.mean(target >= COVERAGE * prescription_gy)]),
-            np.array([(np.percentile(organ, 98), organ.mean()) for organ in organs]),
+    Each structure counts where both doses cover it.
+    """
+
+    def target_figures(voxels_gy: np.ndarray) -> tuple[float, float]:
+        return dose_to_volume_gy(voxels_gy, 98) / prescription_gy, float(
+            np.mean(voxels_gy >= COVERAGE * prescription_gy)
         )
 
-    halves = [np.abs(p - r) for p, r in zip(figures(predicted_zyx), figures(reference_zyx), strict=True)]
-    return float(100 * np.mean([half.mean() for half in halves if half.size]))
+    def organ_figures(voxels_gy: np.ndarray) -> tuple[float, float]:
+        return dose_to_volume_gy(voxels_gy, 2) / prescription_gy, voxels_gy.mean() / prescription_gy
+
+    def errors(group: list[Structure], figures: Callable[[np.ndarray], tuple[float, float]]) -> list[np.ndarray]:
+        pairs = (covered(voxel_doses_gy(each, reference), voxel_doses_gy(each, predicted)) for each in group)
+        return [abs(np.subtract(figures(ours), figures(theirs))) for theirs, ours in pairs if ours.size]
+
+    target, organs = errors([structures.target], target_figures), errors(structures.organs, organ_figures)
+    return float(100 * np.mean([np.mean(half) for half in (target, organs) if half])) if target else math.nan

@@ -25,10 +25,13 @@ def tables(results: Sequence[CaseResult], options: PlanOptions, per_map: bool = 
     summary = mean_scores(result.scores for result in results)
     for title, known in COLUMNS.items():
         keys = [key for key in known if key in summary]
-        caption = f"gamma: {options.gamma}" if "gamma_percent" in keys else None
+        notes = [f"gamma: {options.gamma}"] if "gamma_percent" in keys else []
+        for result in results if "dvh_score" in keys else ():
+            for label, percent in result.uncovered_percent.items():
+                notes.append(f"{result.name}: {percent:.3g} % of label {label} is beyond the CT, and not scored")
         table = Table(
             title=title,
-            caption=caption,
+            caption=Text("\n".join(notes), "table.caption") if notes else None,
             box=box.SIMPLE_HEAD,
             padding=(0, 0, 0, 1),
             pad_edge=False,

@@ -13,10 +13,12 @@ from beam3r.evaluation.gamma import GammaCriteria, require_pymedphys
 from beam3r.evaluation.map_metrics import Scores, score_map, tissue_mask
 from beam3r.evaluation.plan_metrics import Structures, default_prescription_gy, score_plan
 from beam3r.evaluation.predictions import Predictor
-from beam3r.geometry.grid import Grid
+from beam3r.evaluation.structure_dose import uncovered_percent, voxel_doses_gy
+from beam3r.geometry.grid import Image
 from beam3r.io.cases import map_path
 from beam3r.io.files import naming
 from beam3r.io.images import read_ct, read_on_grid
+from beam3r.io.label_maps import read_label_map
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class PlanOptions:
     prescription_gy: float | None = None
     gamma: GammaCriteria | None = field(default_factory=GammaCriteria)
     labels: Path | None = None
-    target_label: int | None = None
+    target_label: int | str | None = None
 
     def __post_init__(self) -> None:
         if self.prescription_gy is not None and not 0 < self.prescription_gy < math.inf:
@@ -44,6 +46,7 @@ class CaseResult:
     prescription_gy: float
     organ_labels: list[int]
     maps: dict[str, Scores]
+    uncovered_percent: dict[str, float] = field(default_factory=dict)  # by label: the share beyond the CT's grid
 
 
 def score_case(
@@ -52,7 +55,7 @@ def score_case(
     """Holds one map at a time, and the two sums."""
     ct = read_ct(case.ct_path)
     grid, tissue = ct.grid, tissue_mask(ct.values_zyx)
-    structures = _structures(case, grid, options)
+    structures, uncovered = _structures(case, ct, options)
     reference_sum, predicted_sum = np.zeros((2, *grid.shape_zyx))
     maps = {}
     for planned, predicted in zip(case.beams, predict(case, ct), strict=True):
@@ -65,10 +68,10 @@ def score_case(
                     total_slice += np.float64(planned.weight) * dose_slice
         progress()
 
-    prescription_gy = options.prescription_gy or default_prescription_gy(reference_sum, tissue, structures)
+    prescription_gy = options.prescription_gy or default_prescription_gy(Image(grid, reference_sum), tissue, structures)
     plan = score_plan(reference_sum, predicted_sum, grid, prescription_gy, options.gamma, structures)
-    organs = list(structures.organs) if structures else []
-    return CaseResult(case.name, mean_scores(maps.values()) | plan, prescription_gy, organs, maps)
+    organs = [organ.label for organ in structures.organs] if structures else []
+    return CaseResult(case.name, mean_scores(maps.values()) | plan, prescription_gy, organs, maps, uncovered)
 
 
 def mean_scores(rows: Iterable[Scores]) -> Scores:
@@ -80,10 +83,17 @@ def mean_scores(rows: Iterable[Scores]) -> Scores:
     return {key: sum(values) / len(values) if values else math.nan for key, values in columns.items()}
 
 
-def _structures(case: Case, grid: Grid, options: PlanOptions) -> Structures | None:
+def _structures(case: Case, ct: Image, options: PlanOptions) -> tuple[Structures | None, dict[str, float]]:
     if options.labels is None or options.target_label is None:
-        return None
+        return None, {}
     path = case.folder / options.labels
-    labels = read_on_grid(path, grid)
+    labels = read_label_map(path)
     with naming(path):
-        return Structures.from_labels(labels, options.target_label)
+        structures = Structures.around(labels, options.target_label, ct.grid)
+        shares = {
+            str(structure.label): uncovered_percent(voxel_doses_gy(structure, ct))
+            for structure in (structures.target, *structures.organs)
+        }
+        if shares[str(structures.target.label)] == 100:
+            raise InputError("origin: the target lies outside the CT")
+    return structures, {label: percent for label, percent in shares.items() if percent}

@@ -14,6 +14,7 @@ from beam3r.geometry.grid import Grid, Image
 from beam3r.io.dicom import is_dicom, kind_of, parsing, read_dataset, read_pixels
 from beam3r.io.dicom_geometry import numbers, plane_axes, stack_planes
 from beam3r.io.files import naming
+from beam3r.io.identity import DicomImage, Identity
 
 MAX_FILES = 10_000
 MODALITIES = {
@@ -68,7 +69,7 @@ class Series:
                 if slice_.path != path:
                     frames = read_pixels(read_dataset(path := slice_.path))
                 _rescale(frames[slice_.frame], slice_.fields, plane)
-        return Image(self.grid, values_zyx)
+        return DicomImage(self.grid, values_zyx, Identity.of(self.header))
 
 
 def holds_dicom(folder: Path) -> bool:

@@ -22,7 +22,7 @@ class Columns:
         if not 0 <= cutoff_percent < 100:
             raise InputError(f"cutoff: expected a percentage from 0 to under 100, got {cutoff_percent}")
         if mask_zyx is not None and not mask_zyx.any():
-            raise InputError("mask: every voxel is 0, so the matrix would be empty")
+            raise InputError("mask: every voxel is 0 within the image, so the matrix would be empty")
         self._grid, self._count, self._share, self._mask_zyx = grid, count, cutoff_percent / 100, mask_zyx
         # These grow in place, whereas joining a list of arrays would need twice the matrix's memory.
         self._values, self._rows, self._ends = array("f"), array("i"), array("i", [0])

@@ -1,19 +1,25 @@
 """Everything that the page shows, as one JSON document."""
 
 import logging
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
 
+from beam3r.evaluation.comparison import Comparison
+from beam3r.evaluation.dose_kinds import kind_notes, unweighted
+from beam3r.evaluation.gamma import GammaCriteria
 from beam3r.evaluation.map_metrics import tissue_mask
 from beam3r.evaluation.plan_metrics import Structures, default_prescription_gy
+from beam3r.evaluation.structure_dose import uncovered_percent, voxel_doses_gy
 from beam3r.geometry.grid import Grid, Image, as_vector
+from beam3r.geometry.sampling import sample
 from beam3r.report import comparison
 from beam3r.report.fields import MAX_VIEWS, add_integrated_depth_doses, cardinal_fields, describe_fields
 from beam3r.report.layers import Json, dose_layer
-from beam3r.report.scan import AIR_HU, describe_scan, is_ct
+from beam3r.report.scan import describe_scan, is_ct
 from beam3r.report.structures import describe_structures
-from beam3r.report.study import Study, on_grid, same_grid
+from beam3r.report.study import Study
 
 MOST_COLOURED = 1.5  # times the 100 % level
 NO_GAMMA = "There is no gamma, because pymedphys is not installed. Install beam3r[evaluate]."
@@ -23,25 +29,23 @@ log = logging.getLogger(__name__)
 
 def content(study: Study) -> Json:
     """Whatever can be refused comes before gamma, which takes longest."""
-    ct, grid = is_ct(study.image), study.dose.grid
-    given = {role: _clipped(dose) for role, dose in (("dose", study.dose), ("reference", study.reference)) if dose}
-    doses = {role: Image(grid, on_grid(dose, grid)) for role, dose in given.items()}
+    ct = is_ct(study.image)
+    doses = {role: _clipped(unweighted(dose, study.rbe)) for role, dose in study.doses.items()}
     peak_gy, peak_mm = _maximum(doses["dose"])
     with study.naming("plan"):
         fields = cardinal_fields(peak_mm) if study.plan is None else describe_fields(study.plan, study.machine)
-
-    structures = target = None
-    if study.labels is not None:
+    with study.naming("reference"):
+        compared = Comparison(doses["reference"], doses["dose"]) if "reference" in doses else None
+    labels, target = study.label_map, None
+    if labels and study.target_label is not None:
         with study.naming("labels"):
-            structures = describe_structures(study.labels, study.names or {}, given)
-            if study.target_label is not None:
-                target = Structures.from_labels(on_grid(study.labels, grid, nearest=True), study.target_label)
+            target = Structures.around(labels, study.target_label, study.image.grid)
 
-    # An MR does not tell air from bone, so all of it counts.
-    tissue = tissue_mask(on_grid(study.image, grid, AIR_HU)) if ct else np.ones(grid.shape_zyx, bool)
+    tissue = {role: _tissue(study.image, ct, dose.grid) for role, dose in doses.items()}
     level_gy, level_meaning = _full_scale(study, doses, tissue, target)
-    add_integrated_depth_doses(fields, doses)
-    hottest_gy, hottest_mm = _maximum(Image(grid, doses["dose"].values_zyx * tissue))
+    on_one_grid = {"dose": compared.shared_dose, "reference": compared.shared_reference} if compared else doses
+    add_integrated_depth_doses(fields, on_one_grid)
+    hottest_gy, hottest_mm = _maximum(Image(study.dose.grid, doses["dose"].values_zyx * tissue["dose"]))
     place = ", ".join(f"{mm:.1f}" for mm in peak_mm)
     page: Json = {
         "inputs": _inputs(study, ct),
@@ -56,26 +60,38 @@ def content(study: Study) -> Json:
         "scan": describe_scan(study.image, ct),
         "layers": {role: dose_layer(dose, level_gy) for role, dose in doses.items()},
         "fields": fields,
-        "structures": structures,
-        "target_label": study.target_label,
+        "structures": describe_structures(labels, doses) if labels else None,
+        "target_label": target.target.label if target else None,
     }
-    if "reference" in doses:
-        pair = doses["reference"], doses["dose"]
-        page["typical_difference_percent"] = comparison.typical_difference_percent(*pair, level_gy)
-        if study.gamma is not None and find_spec("pymedphys") is None:
-            log.warning(NO_GAMMA)
-            page["notes"].append(NO_GAMMA)
-        elif study.gamma is not None:
-            log.info("Computing gamma, %s", study.gamma)
-            pass_rate, page["layers"]["gamma"] = comparison.gamma(*pair, level_gy, study.gamma)
-            page["figures"].append(pass_rate)
-        page["figures"] += comparison.scores(*pair, tissue, level_gy, target)
+    if compared:
+        _add_comparison(page, compared, study.gamma)
+        page["figures"] += comparison.score_figures(compared.scores(level_gy, tissue["reference"], target))
     return page
+
+
+def _add_comparison(page: Json, compared: Comparison, gamma: GammaCriteria | None) -> None:
+    level_gy = page["level_gy"]
+    difference_gy = compared.shared_dose.values_zyx - compared.shared_reference.values_zyx
+    page["layers"]["difference"] = dose_layer(Image(compared.reference.grid, difference_gy), level_gy)
+    page["typical_difference_percent"] = np.nan_to_num(compared.typical_difference_percent(level_gy), nan=100)
+    page["notes"] += comparison.extent_notes(compared, level_gy)
+    if gamma is not None and find_spec("pymedphys") is None:
+        log.warning(NO_GAMMA)
+        page["notes"].append(NO_GAMMA)
+    elif gamma is not None:
+        log.info("Computing gamma, %s", gamma)
+        pass_rate, page["layers"]["gamma"] = comparison.gamma(compared, level_gy, gamma)
+        page["figures"].append(pass_rate)
 
 
 def _clipped(dose: Image) -> Image:
     values = dose.values_zyx.astype(np.float32, copy=False)
-    return Image(dose.grid, values.clip(0) if values.min() < 0 else values)
+    return replace(dose, values_zyx=values.clip(0) if values.min() < 0 else values)
+
+
+def _tissue(image: Image, ct: bool, grid: Grid) -> np.ndarray:
+    """An MR does not tell air from bone, so all of it counts."""
+    return tissue_mask(sample(image, grid)) if ct else np.ones(grid.shape_zyx, bool)
 
 
 def _maximum(dose: Image) -> tuple[float, tuple[float, float, float]]:
@@ -86,21 +102,27 @@ def _maximum(dose: Image) -> tuple[float, tuple[float, float, float]]:
 
 
 def _full_scale(
-    study: Study, doses: dict[str, Image], tissue_zyx: np.ndarray, target: Structures | None
+    study: Study, doses: dict[str, Image], tissue: dict[str, np.ndarray], target: Structures | None
 ) -> tuple[float, str]:
     """The dose that percentages refer to: the prescription, with the default of `beam3r evaluate`."""
     if study.prescription_gy is not None:
         return study.prescription_gy, "the prescription"
     for role in sorted(doses, key=lambda role: role != "reference"):
-        if (level_gy := default_prescription_gy(doses[role].values_zyx, tissue_zyx, target)) > 0:
-            return level_gy, f"the {role}'s " + ("target D95 / 0.95" if target else "maximum in tissue")
+        if (level_gy := default_prescription_gy(doses[role], tissue[role], target)) > 0:
+            if target is None:
+                return level_gy, f"the {role}'s maximum in tissue"
+            beyond = uncovered_percent(voxel_doses_gy(target.target, doses[role]))
+            return level_gy, f"the {role}'s target D95 / 0.95" + f"; {beyond:.3g} % is off its grid" * (beyond > 0)
     return 1.0, f"arbitrary: there is no dose in {'the target' if target else 'tissue'}"
 
 
 def _inputs(study: Study, ct: bool) -> list[tuple[str, str, str]]:
     """What each input is, its file and its size. Folders are left out, since they often carry a patient's name."""
-    titles = {"image": "CT" if ct else "Image, not in HU", "dose": "Dose", "reference": "Reference", "labels": "Labels"}
+    titles = {"image": "CT" if ct else "Image, not in HU", "dose": "Dose", "reference": "Reference"}
     rows = [(role, title, _size(image.grid)) for role, title in titles.items() if (image := getattr(study, role))]
+    if study.label_map:
+        grids = study.label_map.grids
+        rows.append(("labels", "Labels", f"masks on {len(grids)} grids" if grids[1:] else _size(grids[0])))
     if study.plan:
         kind = {"photon": "photon control point", "proton": "proton beamlet"}[study.plan[0].beam.particle]
         rows.append(("plan", "Plan", f"{len(study.plan):,} {kind}{'s' * (len(study.plan) > 1)}"))
@@ -114,14 +136,11 @@ def _size(grid: Grid) -> str:
 
 
 def _notes(study: Study, peak_gy: float) -> list[str]:
-    notes = []
+    notes = [note for role, dose in study.doses.items() for note in kind_notes(role, dose, study.rbe)]
+    for note in notes:
+        log.warning(note)
     if peak_gy == 0:
         notes.append("The dose is zero everywhere.")
-    if study.reference is not None and not same_grid(study.reference.grid, study.dose.grid):
-        notes.append(
-            "The reference has another grid. It is interpolated onto the dose's, is 0 Gy beyond its own,"
-            " and is not compared beyond the dose's."
-        )
     if study.plan and study.plan[0].beam.particle == "photon" and len(study.plan) > MAX_VIEWS:
         notes.append(f"The beam's-eye view shows an even sample of the {len(study.plan):,} control points.")
     return notes

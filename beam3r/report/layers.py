@@ -43,9 +43,15 @@ def smooth_layer(image: Image, offset: float, step: float) -> Json:
 
 
 def dose_layer(dose: Image, full_scale_gy: float) -> Json:
-    peak_gy = float(dose.values_zyx.max()) or full_scale_gy
-    step_gy = max(min(peak_gy, full_scale_gy) / DOSE_STEPS, peak_gy / LAST_CODE)
-    return smooth_layer(cropped(dose, dose.values_zyx > step_gy / 2), 0.0, step_gy)
+    """Dose, or a difference of doses. It reads as 0 where it is cropped, and is known on the grid `whole`."""
+    size_gy = np.abs(dose.values_zyx)
+    peak_gy = float(size_gy.max()) or full_scale_gy
+    lowest_gy = min(float(dose.values_zyx.min()), 0)
+    step_gy = max(min(peak_gy, full_scale_gy) / DOSE_STEPS, (peak_gy - lowest_gy) / (LAST_CODE - 1))
+    if lowest_gy:  # finer steps would only record noise
+        step_gy = max(step_gy, full_scale_gy / DOSE_STEPS)
+    layer = smooth_layer(cropped(dose, size_gy > step_gy / 2), math.floor(lowest_gy / step_gy) * step_gy, step_gy)
+    return layer | {"outside": 0, "whole": _placed(dose.grid)}
 
 
 def category_layer(codes: Image) -> Json:
@@ -75,10 +81,13 @@ def _encoded(grid: Grid, codes_zyx: np.ndarray) -> Json:
     differences = np.diff(codes_zyx.astype(np.uint16).ravel(), prepend=np.uint16(0)).astype("<u2", copy=False)
     deflate = zlib.compressobj(strategy=zlib.Z_RLE)
     packed = deflate.compress(differences.view(np.uint8).reshape(-1, 2).T.tobytes()) + deflate.flush()
+    return _placed(grid) | {"data": base64.b64encode(packed).decode()}
+
+
+def _placed(grid: Grid) -> Json:
     at_zero = grid.to_index((0, 0, 0))
     return {
         "shape_xyz": [int(count) for count in grid.shape_zyx[::-1]],
         "spacing_xyz_mm": [float(step) for step in grid.spacing_xyz_mm],
         "to_index": np.c_[(grid.to_index(np.eye(3)) - at_zero).T, at_zero].tolist(),
-        "data": base64.b64encode(packed).decode(),
     }

@@ -8,7 +8,6 @@ from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import check_hounsfield
 from beam3r.report.layers import Json, cropped, smooth_layer
-from beam3r.report.study import corners_mm
 
 AIR_HU, SKIN_HU, STEP_HU = -1024.0, -500.0, 8.0
 CT_WINDOWS_HU = {"Soft tissue": (-240, 320), "Lung": (-1024, 200), "Bone": (-400, 1400)}
@@ -47,7 +46,7 @@ def describe_scan(image: Image, ct: bool) -> Json:
 
 def _slices(grid: Grid) -> list[Json]:
     """Planes along x, y and z that cover the grid. Unless it is oblique, they pass through its voxel centres."""
-    corners = corners_mm(grid)
+    corners = grid.corners_mm
     axes = []
     for low_mm, high_mm, cosines in zip(corners.min(0), corners.max(0), grid.axes, strict=True):
         step_mm = float(grid.spacing_xyz_mm[np.abs(cosines).argmax()])

@@ -1,5 +1,6 @@
 """Dose-volume histograms of a label map's structures, and the file that names them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
@@ -8,13 +9,13 @@ import numpy as np
 from pydantic import StringConstraints, TypeAdapter
 
 from beam3r.errors import InputError
+from beam3r.evaluation.structure_dose import covered, dose_to_volume_gy, uncovered_percent, voxel_doses_gy
 from beam3r.geometry.grid import Image
 from beam3r.io import schema
 from beam3r.io.files import naming
+from beam3r.io.label_maps import LabelMap, Structure
 from beam3r.report.layers import Json, category_layer
-from beam3r.report.study import on_grid
 
-MAX_STRUCTURES = 1000
 DVH_BINS = 250  # up to each structure's own maximum
 COVERED_PERCENT = (98, 95, 50, 2)
 
@@ -44,49 +45,48 @@ def _by_label(raw: object) -> dict[str, object]:
     return {key: name for key, name in _items(raw) if key.strip().isdecimal() and not isinstance(name, dict)}
 
 
-def describe_structures(labels: Image, names: Mapping[int, str], doses: Mapping[str, Image]) -> Json:
-    """Each dose is sampled at the label map's voxels. Code i + 1 of the layer is the i-th structure."""
-    inside = labels.values_zyx != 0
-    found = labels.values_zyx[inside]
-    values, counts = np.unique(found, return_counts=True)
-    _check(values)
-    codes_zyx = np.zeros(inside.shape, np.uint16)
-    codes_zyx[inside] = codes = (np.searchsorted(values, found) + 1).astype(np.uint16)
-    order = np.argsort(codes, kind="stable")
-
-    voxel_cm3 = float(np.prod(labels.grid.spacing_xyz_mm)) / 1000
-    structures: list[Json] = [
-        {"label": label, "name": names.get(label) or f"Label {label}", "volume_cm3": count * voxel_cm3}
-        for label, count in zip(map(int, values), counts.tolist(), strict=True)
-    ]
-    for role, dose in doses.items():
-        grouped = on_grid(dose, labels.grid, outside=np.nan)[inside][order]
-        for structure, voxels_gy in zip(structures, np.split(grouped, counts.cumsum()[:-1]), strict=True):
-            structure[role] = _histogram(voxels_gy)
-    return {"list": structures, "layer": category_layer(Image(labels.grid, codes_zyx))}
+def describe_structures(labels: LabelMap, doses: Mapping[str, Image]) -> Json:
+    """In each of the layers, code i + 1 is the i-th structure."""
+    return {"list": [_describe(structure, doses) for structure in labels.structures], "layers": _layers(labels)}
 
 
-def _check(values: np.ndarray) -> None:
-    if not len(values):
-        raise InputError("voxels: the label map has no structure; every voxel is 0")
-    if len(odd := values[(values < 0) | (values % 1 != 0)]):
-        raise InputError(f"voxels: a label map holds whole numbers from 0 up, got {odd[0]:g}")
-    if len(values) > MAX_STRUCTURES:
-        raise InputError(f"voxels: {len(values):,} labels are more than the limit of {MAX_STRUCTURES:,} structures")
+def _describe(structure: Structure, doses: Mapping[str, Image]) -> Json:
+    """Each dose over what it covers. If they cover different parts, `shared` has both over their common part."""
+    name = structure.name or f"Label {structure.label}"
+    row: Json = {"label": structure.label, "name": name, "volume_cm3": structure.volume_cm3}
+    doses_gy = {role: voxel_doses_gy(structure, dose) for role, dose in doses.items()}
+    for role, voxels_gy in doses_gy.items():
+        row[role] = _histogram(*covered(voxels_gy)) | {"outside_percent": uncovered_percent(voxels_gy)}
+    if "reference" in doses and (np.isnan(doses_gy["dose"]) != np.isnan(doses_gy["reference"])).any():
+        shared_gy = covered(*doses_gy.values())
+        row["shared"] = dict(zip(doses, map(_histogram, shared_gy), strict=True))
+        row["shared"]["volume_cm3"] = structure.volume_cm3 * len(shared_gy[0]) / len(structure.voxels)
+    return row
+
+
+def _layers(labels: LabelMap) -> list[Json]:
+    """As few as keep overlapping structures apart."""
+    layers = []
+    for grid in labels.grids:
+        waiting = {code: each.voxels for code, each in enumerate(labels.structures, 1) if each.grid == grid}
+        while waiting:
+            codes = np.zeros(math.prod(grid.shape_zyx), np.uint16)
+            for code, voxels in list(waiting.items()):
+                if not codes[voxels].any():
+                    codes[waiting.pop(code)] = code
+            layers.append(category_layer(Image(grid, codes.reshape(grid.shape_zyx))))
+    return layers
 
 
 def _histogram(voxels_gy: np.ndarray) -> Json:
-    """Voxels beyond the dose's grid come as NaN. They count as 0 Gy, and the page says how many there are."""
-    ascending_gy = np.sort(np.nan_to_num(voxels_gy.astype(np.float64)))
+    """Without voxels, every figure is None and the curve is empty."""
+    keys = "min_gy", "mean_gy", "max_gy", *(f"d{percent}_gy" for percent in COVERED_PERCENT)
+    if not voxels_gy.size:
+        return dict.fromkeys(keys) | {"bin_gy": 0, "volume_percent": []}
+    ascending_gy = np.sort(voxels_gy)
     levels_gy = np.linspace(0, ascending_gy[-1], DVH_BINS + 1)
-    covered_gy = np.percentile(ascending_gy, np.subtract(100, COVERED_PERCENT))
+    covered_gy = (dose_to_volume_gy(ascending_gy, percent) for percent in COVERED_PERCENT)
+    figures = ascending_gy[0], ascending_gy.mean(), ascending_gy[-1], *covered_gy
     volume_percent = 100 - 100 * np.searchsorted(ascending_gy, levels_gy) / len(ascending_gy)
-    return {
-        "min_gy": ascending_gy[0],
-        "mean_gy": ascending_gy.mean(),
-        "max_gy": ascending_gy[-1],
-        **{f"d{percent}_gy": dose_gy for percent, dose_gy in zip(COVERED_PERCENT, covered_gy, strict=True)},
-        "outside_percent": 100 * np.isnan(voxels_gy).mean(),
-        "bin_gy": levels_gy[1],
-        "volume_percent": [*volume_percent.round(2).tolist(), 0],
-    }
+    curve = {"bin_gy": levels_gy[1], "volume_percent": [*volume_percent.round(2).tolist(), 0]}
+    return dict(zip(keys, figures, strict=True)) | curve

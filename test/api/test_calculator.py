@@ -76,6 +76,15 @@ def test_a_cutoff_and_a_mask_thin_the_matrix_and_not_the_sum(calculator, plan, t
     assert_same_dose(values(sitk.ReadImage(tmp_path / "dose.nii")), 2 * maps[0] + 0.5 * maps[2])
 
 
+@pytest.mark.parametrize("particle", ["proton"])
+def test_a_mask_is_the_union_of_structures_on_their_own_grids(calculator, plan, tmp_path):
+    lung, metal = phantom() == -700, phantom() == 900
+    sitk.WriteImage(sitk.DICOMOrient(lung[18:32, 8:18], "SRA"), tmp_path / "lung.nii.gz")
+    sitk.WriteImage(sitk.Compose(metal, lung * 0), tmp_path / "metal.nrrd")
+    expected = calculator.influence(plan[:1]).toarray() * values(lung | metal).reshape(-1, 1)
+    assert expected.any() and np.array_equal(calculator.influence(plan[:1], mask=tmp_path).toarray(), expected)
+
+
 @pytest.mark.parametrize("particle", PARTICLES)
 def test_ordinary_storage_gives_the_same_dose(calculator, plan, tmp_path):
     expected = values(calculator.dose(plan[:1]))
@@ -142,7 +151,6 @@ def test_a_bad_plan_is_refused_by_the_call_itself(calculator, aim):
         (lambda: calculator.dose([good, good], [1, -1]), "entry 1: weight"),
         (lambda: calculator.dose([PlannedBeam("a", good, np.nan)]), r"entry 0 \(a\): weight"),
         (lambda: calculator.influence([good], cutoff_percent=100), "cutoff"),
-        (lambda: calculator.influence([good], mask=phantom()[1:]), "mask: size"),
         (lambda: calculator.influence([good], mask=phantom() * 0), "mask: every voxel is 0"),
     ]:
         with pytest.raises(InputError, match=cause):

@@ -90,6 +90,22 @@ def test_a_label_map_adds_the_dvh_score(path):
     assert b["scores"]["dvh_score"] == pytest.approx(((10 + 0) / 2 + 10) / 2)
 
 
+def test_overlapping_masks_on_their_own_grid_are_scored_there(capsys):
+    """The target is one thin slice between two of the CT's. The organ holds it, and half of it lies beyond the CT."""
+    ramp = np.broadcast_to(np.arange(1.0, 5)[:, None, None], GRID.shape_zyx)  # 1 + z / 3
+    write_image("cases/b/dose/Dose_B0_R0_L0.mha", Image(GRID, ramp))
+    write_image("maps/b/dose/Dose_B0_R0_L0.mha", Image(GRID, ramp + 0.2))
+    for name, slices in ("ptv", 1), ("cord", 14):
+        grid = Grid((slices, 2, 2), (1.0, 1.0, 1.0), (3.0, 3.0, 4.0))
+        write_image(f"cases/b/masks/{name}.nii.gz", Image(grid, np.ones(grid.shape_zyx, np.uint8)))
+    (b,) = evaluate("cases/b maps --labels masks --target PTV")["cases"]
+    assert b["prescription_gy"] == pytest.approx((1 + 4 / 3) / 0.95)
+    assert (b["organ_labels"], b["uncovered_percent"]) == ([1], {"1": 50})
+    assert "50 % of label 1 is beyond the CT" in " ".join(capsys.readouterr().out.split())
+    (b,) = evaluate("cases/b maps --labels masks --target 2 --prescription 2")["cases"]
+    assert b["scores"]["dvh_score"] == pytest.approx(((10 + 0) / 2 + 10) / 2)
+
+
 def test_noise_adds_the_corrected_error():
     for folder, level in ("cases/b/dose", 2), ("maps/b/dose", 2.2), ("cases/b/noise", 0.12):
         write_image(f"{folder}/Dose_B0_R0_L0.mha", Image(GRID, np.full(GRID.shape_zyx, level)))

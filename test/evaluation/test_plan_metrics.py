@@ -6,7 +6,8 @@ import pytest
 from beam3r.errors import InputError
 from beam3r.evaluation.gamma import GammaCriteria, gamma_pass_percent
 from beam3r.evaluation.plan_metrics import Structures, default_prescription_gy, dvh_score, score_plan, stratified_mae
-from beam3r.geometry.grid import Grid
+from beam3r.geometry.grid import Grid, Image
+from beam3r.io.label_maps import LabelMap
 
 
 def test_each_dose_band_weighs_the_same():
@@ -21,29 +22,38 @@ def test_negative_plan_dose_is_clipped():
     assert score_plan(np.full((1, 1, 1), 2.0), np.full((1, 1, 1), -5.0), grid, 4) == {"plan_mae": 0.5}
 
 
+def image(values):
+    return Image(Grid(values.shape, (1.0, 1.0, 1.0)), values)
+
+
+def around(labels, target):
+    return Structures.around(LabelMap.of(image(labels)), target, image(labels).grid)
+
+
 def test_dvh_score_uses_the_target_and_its_three_nearest_organs():
     labels = np.repeat([9, 2, 5, 3, 4], 4).reshape(5, 2, 2)
     labels = np.concatenate([labels[:1], np.zeros((2, 2, 2), int), labels[1:]])
-    structures = Structures.from_labels(labels, 5)
+    structures = around(labels, 5)
     reference = np.where(labels == 5, 10.0, 2.0)
     predicted = reference + np.select([labels == 2, labels == 3, labels == 9], [0.3, -0.6, 7.0])
     predicted[4, 0] = 9  # half of the target falls below 95 %
-    assert list(structures.organs) == [2, 3, 4]
-    assert dvh_score(reference, predicted, 10, structures) == pytest.approx(((10 + 50) / 2 + (3 + 6 + 0) / 3) / 2)
-    assert dvh_score(reference, predicted, 10, Structures.from_labels(labels == 5, 1)) == pytest.approx(30)
+    doses = image(reference), image(predicted)
+    assert [organ.label for organ in structures.organs] == [2, 3, 4]
+    assert dvh_score(*doses, 10, structures) == pytest.approx(((10 + 50) / 2 + (3 + 6 + 0) / 3) / 2)
+    assert dvh_score(*doses, 10, around(labels == 5, 1)) == pytest.approx(30)
 
 
 def test_default_prescription():
     dose = np.arange(101.0).reshape(1, 1, -1)
-    assert default_prescription_gy(dose, dose < 90, None) == 89
-    assert default_prescription_gy(dose, dose < 90, Structures.from_labels(dose >= 0, 1)) == pytest.approx(5 / 0.95)
+    assert default_prescription_gy(image(dose), dose < 90, None) == 89
+    assert default_prescription_gy(image(dose), dose < 90, around(dose >= 0, 1)) == pytest.approx(5 / 0.95)
 
 
 def test_unusable_label_maps_are_refused():
     with pytest.raises(InputError, match="label 7"):
-        Structures.from_labels(np.ones((2, 2, 2)), 7)
+        around(np.ones((2, 2, 2)), 7)
     with pytest.raises(InputError, match="whole numbers"):
-        Structures.from_labels(np.full((2, 2, 2), 1.5), 1)
+        around(np.full((2, 2, 2), 1.5), 1)
 
 
 @pytest.mark.parametrize("slices", [1, 3])

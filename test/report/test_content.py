@@ -70,6 +70,36 @@ def test_a_structure_beyond_the_dose_grid_keeps_its_volume_and_says_so(page, pha
     block, slab = page(dose=lower_half, labels=phantom.labels)["structures"]["list"]
     assert (block["dose"]["outside_percent"], slab["dose"]["outside_percent"]) == (100, 50)
     assert slab["volume_cm3"] == pytest.approx(2 * 6 * 4.8)
+    assert block["dose"]["mean_gy"] is None
+    assert slab["dose"]["mean_gy"] == pytest.approx(phantom.gy_at(-30, 0, -12))
+
+
+def test_a_reference_on_part_of_the_image_is_compared_there(page, phantom):
+    front = Image(phantom.grid.crop((0, 0, 0), (20, 25, 50)), phantom.dose.values_zyx[:, :25])  # up to y = 10
+    shown = page(reference=front, labels=phantom.labels, target_label=7)
+    found = figures(shown)
+    assert [found[name] for name in ("Mean error", "Stratified error", "DVH score", "Total dose")] == [0, 0, 0, 100]
+    assert all(field["integrated"]["distance_percent"] == 0 for field in shown["fields"])
+    assert not decoded(shown["layers"]["difference"])[0].any()
+    assert "25,000 points of the reference" in shown["notes"][0]
+    assert "dose's volume above 10 %, 33.3 % lies beyond the reference's grid" in shown["notes"][1]
+    assert shown["figures"][1]["detail"].endswith("50 % is off its grid")
+    block = shown["structures"]["list"][0]
+    assert (block["dose"]["outside_percent"], block["reference"]["outside_percent"]) == (0, 50)
+    assert block["dose"]["mean_gy"] == pytest.approx(phantom.gy_at(20, 10, 12))
+    assert block["shared"]["volume_cm3"] == pytest.approx(block["volume_cm3"] / 2)
+    for role in "dose", "reference":
+        assert block["shared"][role]["mean_gy"] == pytest.approx(phantom.gy_at(20, 5, 12))
+
+
+@pytest.mark.parametrize("z_mm", [(-2, -1, 0, 1, 2), (1, 2)])
+def test_a_small_target_is_measured_at_its_own_voxels(page, z_mm):
+    coarse = Grid((11, 11, 11), (3.0, 3.0, 3.0), (-15.0, -15.0, -15.0))
+    dose = Image(coarse, 5 + 3.0 * np.indices(coarse.shape_zyx)[0])  # 20 + z
+    fine = Grid((len(z_mm), 5, 5), (1.0, 1.0, 1.0), (-2.0, -2.0, z_mm[0]))
+    labels = Image(fine, np.ones(fine.shape_zyx, np.uint8))
+    shown = page(Image(coarse, np.zeros(coarse.shape_zyx)), dose, labels=labels, target_label=1)
+    assert shown["level_gy"] == pytest.approx((20 + z_mm[0]) / 0.95)
 
 
 @pytest.mark.parametrize("budget_voxels", [10**6, 3000])

@@ -8,6 +8,7 @@ import SimpleITK as sitk
 
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import from_sitk, to_sitk
+from beam3r.io.label_maps import LabelMap, Structure
 from beam3r.plan.beams import PlannedBeam
 from beam3r.report import Study, write_page, write_report
 
@@ -85,6 +86,24 @@ def test_planes_sliders_and_overlays_show_the_dose_where_it_is(browser, path, ph
     browser.click("#dvh-table input")
     assert browser.texts("#dvh polyline") == [] and centroid(browser, "#axial canvas", FIRST_CONTOUR) is None
     assert browser.requests() == [path.as_uri()]
+
+
+def test_overlapping_structures_and_a_partial_reference_are_shown_as_such(browser, path, phantom):
+    masks = enumerate([("water", phantom.water), ("block", phantom.block), ("back", phantom.y > 20)], 1)
+    labels = LabelMap([Structure(label, name, phantom.grid, np.flatnonzero(mask)) for label, (name, mask) in masks])
+    front = Image(phantom.grid.crop((0, 0, 0), (20, 25, 50)), phantom.dose.values_zyx[:, :25] * 1.1)
+    write_page(path, Study(phantom.ct, phantom.dose, labels=labels, reference=front, gamma=None))
+    browser.open(path)
+    for plane, slice_number in ("sagittal", 30), ("coronal", 22), ("axial", 14):
+        browser.set(f"#{plane} input", slice_number)
+    assert browser.texts("#readout")[0].endswith("water · block")
+    assert readout_gy(browser, "Difference") == pytest.approx(-0.1 * phantom.gy_at(*cursor_mm(browser)), abs=0.002)
+    browser.set("#coronal input", 27)
+    assert re.search(r"Gy \(\S+ %\) · Off the reference's grid · water · block$", browser.texts("#readout")[0])
+    rows = browser.texts("#dvh-table tr")
+    assert "50 % is off the reference's grid" in rows[1] and rows[2].startswith("The part that both cover")
+    assert "100 % is off the reference's grid" in rows[-1] and "n/a" in rows[-1]
+    assert not re.search("NaN|undefined|Infinity", browser.run("document.querySelector('main').innerHTML"))
 
 
 def test_names_stay_text_and_nothing_is_fetched(browser, path, phantom, aim):

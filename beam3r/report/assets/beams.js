@@ -72,7 +72,9 @@ function castShadows() {
     const samples = sampleRay(volumes.scan, ray, stepMm, buffer.subarray(0, Math.ceil(ray.lengthMm / stepMm)));
     // Bone counts extra, as it does for kilovoltage X-rays.
     for (const value of samples) sums[n] += isCt ? Math.max(value + 1000, 0) + 5 * clamp(value - 100, 0, 1500) : Math.max(value - skin, 0);
-    if (shown.length) for (const code of sampleRay(volumes.labels, ray, stepMm, samples)) crossed[n] |= bits[code];
+    for (const labels of shown.length ? labelVolumes : []) {
+      for (const code of sampleRay(labels, ray, stepMm, samples)) crossed[n] |= bits[code];
+    }
   }
   const white = sums.toSorted()[Math.floor(0.998 * sums.length)] || 1, picture = new ImageData(width, height);
   sums.forEach((sum, n) => picture.data.fill(255 * (sum / white) ** 1.5, 4 * n, 4 * n + 3).fill(255, 4 * n + 3, 4 * n + 4));
@@ -123,7 +125,9 @@ function drawDepthDose() {
   const [surface, exit] = [inBody.indexOf(true), inBody.lastIndexOf(true)];
   const [u, v] = eye.probeUvMm.map((mm) => signed(mm.toFixed(1)));
   byId("ray-caption").textContent = surface < 0 ? "This ray misses the body" : `${u} mm across, ${v} mm up`;
-  const curves = surface < 0 ? [] : doseCurves((0.5 - surface) * stepMm, stepMm, (role) => sampleRay(volumes[role], ray, stepMm));
+  const known = (volume) =>
+    sampleRay(volume, ray, stepMm).map((gy, n) => (volume.covers(along(ray.start, ray.direction, (n + 0.5) * stepMm)) ? gy : NaN));
+  const curves = surface < 0 ? [] : doseCurves((0.5 - surface) * stepMm, stepMm, (role) => known(volumes[role]));
   const xRange = [0, Math.max((exit + 1 - surface) * stepMm, 10)];
   drawChart(byId("depth"), curves, { xTitle: "Depth from the surface (mm)", yTitle: `Dose (${doseUnit})`, xRange, keyed: true });
 }

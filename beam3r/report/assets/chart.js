@@ -7,7 +7,7 @@ function drawChart(svg, curves, { xTitle, yTitle, xRange, yTop, keyed = false, w
     node.append(...children);
     return svg.appendChild(node);
   };
-  const highest = yTop ?? 1.04 * (Math.max(0, ...curves.map((curve) => Math.max(...curve.values))) || 1);
+  const highest = yTop ?? 1.04 * (Math.max(0, ...curves.map((curve) => Math.max(...curve.values.filter(Number.isFinite)))) || 1);
   const left = 30 + 8 * Math.max(...ticks(0, highest).map((y) => String(y).length));
   const [right, top, bottom] = [width - 14, keyed ? 26 : 10, height - 42];
   const toX = (x) => left + ((x - xRange[0]) / (xRange[1] - xRange[0])) * (right - left);
@@ -29,7 +29,7 @@ function drawChart(svg, curves, { xTitle, yTitle, xRange, yTop, keyed = false, w
   curves.forEach((curve, index) => {
     const style = { stroke: curve.colour, class: curve.dashed ? "dashed" : "solid" };
     const points = Array.from(curve.values, (y, n) => [curve.first + n * curve.step, y])
-      .filter(([x]) => x >= xRange[0] && x <= xRange[1])
+      .filter(([x, y]) => x >= xRange[0] && x <= xRange[1] && Number.isFinite(y))
       .map(([x, y]) => `${toX(x).toFixed(1)},${toY(y).toFixed(1)}`);
     const line = add("polyline", { ...style, points: points.join(" ") });
     line.appendChild(document.createElementNS(svg.namespaceURI, "title")).append(curve.name);

@@ -3,6 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const content = JSON.parse(byId("content").textContent);
 const volumes = {};
+const labelVolumes = []; // structures that overlap lie in different ones
 const state = { mode: "dose", cursorMm: [0, 0, 0], shown: new Map() }; // shown: a structure's code to its colour
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
@@ -27,7 +28,7 @@ function swatch(rgb) {
 // One unit and one precision for the whole page. A beam of weight 1 gives far less than a gray.
 const [doseUnit, unitGy] = content.level_gy >= 0.5 ? ["Gy", 1] : content.level_gy >= 5e-4 ? ["mGy", 1e-3] : ["µGy", 1e-6];
 const doseDecimals = clamp(3 - Math.floor(Math.log10(content.level_gy / unitGy)), 0, 12);
-const doseNumber = (gy) => (gy / unitGy).toFixed(doseDecimals);
+const doseNumber = (gy) => (gy === null ? "n/a" : (gy / unitGy).toFixed(doseDecimals));
 const doseText = (gy) => `${doseNumber(gy)} ${doseUnit}`;
 const signed = (text) => (text.startsWith("-") ? text : `+${text}`);
 

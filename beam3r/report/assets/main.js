@@ -19,10 +19,10 @@ function showSummary() {
 }
 
 try {
-  const layers = { scan: content.scan.layer, labels: content.structures?.layer, ...content.layers };
-  for (const [role, layer] of Object.entries(layers)) {
-    if (layer) volumes[role] = await Volume.decode(layer, role !== "labels" && role !== "gamma");
+  for (const [role, layer] of Object.entries({ scan: content.scan.layer, ...content.layers })) {
+    volumes[role] = await Volume.decode(layer, role !== "gamma");
   }
+  for (const layer of content.structures?.layers ?? []) labelVolumes.push(await Volume.decode(layer, false));
   showSummary();
   if (content.structures) setUpStructures();
   setUpPlanes();

@@ -40,10 +40,7 @@ function differenceOverlay() {
   const percent = Number(byId("range").value), rangeGy = (percent / 100) * content.level_gy;
   return {
     white: 150,
-    sample(read) {
-      const reference = read(volumes.reference);
-      return read(volumes.dose).map((gy, n) => gy - reference[n]);
-    },
+    sample: (read) => read(volumes.difference),
     colour: (gy) => pick(DIFFERENCE_COLOURS, 0.5 + gy / rangeGy / 2),
     strength: (gy) => Math.min((5 * Math.abs(gy)) / rangeGy, 1.6),
     legend: () => colourBar(DIFFERENCE_COLOURS, [`-${doseText(rangeGy)}`, "Dose minus reference", `+${doseText(rangeGy)}`]),
@@ -63,6 +60,6 @@ function gammaOverlay() {
 const OVERLAYS = {
   dose: { title: "Dose", needs: "dose", make: () => doseOverlay("dose") },
   reference: { title: "Reference", needs: "reference", make: () => doseOverlay("reference") },
-  difference: { title: "Difference", needs: "reference", make: differenceOverlay },
+  difference: { title: "Difference", needs: "difference", make: differenceOverlay },
   gamma: { title: "Gamma", needs: "gamma", make: gammaOverlay },
 };

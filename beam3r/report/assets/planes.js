@@ -42,7 +42,7 @@ function setUpPlanes() {
   byId("window").append(...Object.keys(content.scan.windows).map((name) => new Option(name)));
   byId("range").append(...DIFFERENCE_RANGES_PERCENT.map((percent) => new Option(`±${percent} %`, percent)));
   byId("range").value = DIFFERENCE_RANGES_PERCENT.find((percent) => percent >= content.typical_difference_percent) ?? 100;
-  byId("contour-choice").hidden = !volumes.labels;
+  byId("contour-choice").hidden = !labelVolumes.length;
   byId("isodose-choice").title = `At ${ISODOSE_SHARES.map((share) => Math.round(100 * share)).join(", ")} % of the 100 % level`;
   for (const id of ["window", "range", "opacity", "isodoses", "contours"]) byId(id).oninput = drawPlanes;
   byId("zoom").oninput = zoom;
@@ -100,8 +100,8 @@ function drawPlane(plane, overlay) {
     const bands = values.map((gy) => (gy < levelsGy[0] ? 0 : levelsGy.findLastIndex((level) => gy >= level) + 1));
     outline(picture, bands, (band, beside) => band > beside && overlay.colour(levelsGy[band - 1]));
   }
-  if (volumes.labels && byId("contours").checked) {
-    outline(picture, read(volumes.labels), (code, beside) => state.shown.get(code) ?? state.shown.get(beside));
+  for (const labels of byId("contours").checked ? labelVolumes : []) {
+    outline(picture, read(labels), (code, beside) => state.shown.get(code) ?? state.shown.get(beside));
   }
   plane.context.putImageData(picture, 0, 0);
   annotate(plane.context, plane.sides, view.pixelMm);
@@ -131,12 +131,13 @@ function showCursor() {
   const scan = volumes.scan.at(point), gy = volumes.dose.at(point);
   const parts = [
     content.scan.is_ct ? `${Math.round(scan)} HU` : `Signal ${Number(scan.toPrecision(3))} a.u.`,
-    `Dose ${doseText(gy)} (${((100 * gy) / content.level_gy).toFixed(1)} %)`,
+    volumes.dose.covers(point) ? `Dose ${doseText(gy)} (${((100 * gy) / content.level_gy).toFixed(1)} %)` : "Off the dose's grid",
   ];
-  if (volumes.reference) {
-    const referenceGy = volumes.reference.at(point);
-    parts.push(`Reference ${doseText(referenceGy)}`, `Difference ${signed(doseText(gy - referenceGy))}`);
-  }
-  parts.push(GAMMA_CLASSES[volumes.gamma?.at(point)]?.[0], content.structures?.list[volumes.labels.at(point) - 1]?.name);
+  if (volumes.reference?.covers(point)) {
+    parts.push(`Reference ${doseText(volumes.reference.at(point))}`);
+    if (volumes.dose.covers(point)) parts.push(`Difference ${signed(doseText(volumes.difference.at(point)))}`);
+  } else if (volumes.reference) parts.push("Off the reference's grid");
+  parts.push(GAMMA_CLASSES[volumes.gamma?.at(point)]?.[0]);
+  parts.push(...labelVolumes.map((labels) => content.structures.list[labels.at(point) - 1]?.name));
   byId("readout").textContent = parts.filter(Boolean).join(" · ");
 }

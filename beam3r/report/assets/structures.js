@@ -14,13 +14,14 @@ function setUpStructures() {
     .sort((a, b) => isTarget(b) - isTarget(a) || b.dose.mean_gy - a.dose.mean_gy);
   const heading = (title, unit) => element("th", {}, title, element("small", {}, unit));
   const headings = [heading("Structure", ""), heading("Volume", "cm³"), ...Object.values(DVH_COLUMNS).map((title) => heading(title, doseUnit))];
-  byId("dvh-table").append(element("tr", {}, ...headings), ...ranked.map(structureRow));
+  byId("dvh-table").append(element("tr", {}, ...headings), ...ranked.flatMap(structureRows));
   byId("dvh-caption").textContent = volumes.reference ? "Dashed lines and small figures are the reference's" : "";
   byId("structures").hidden = false;
   drawHistograms();
 }
 
-function structureRow(structure, rank) {
+// Where the two doses cover different parts of a structure, a second row compares them over the part that they share.
+function structureRows(structure, rank) {
   const colour = STRUCTURE_COLOURS[rank % STRUCTURE_COLOURS.length];
   const box = element("input", { type: "checkbox", checked: rank < FIRST_SHOWN });
   if (box.checked) state.shown.set(structure.code, colour);
@@ -32,26 +33,30 @@ function structureRow(structure, rank) {
     drawPlanes();
     drawEye();
   };
-  const outsidePercent = Math.max(structure.dose.outside_percent, structure.reference?.outside_percent ?? 0);
-  const warning = outsidePercent ? `${+outsidePercent.toPrecision(3)} % is off the dose grid, and counts as 0 Gy` : "";
-  const doseCell = (key) =>
-    element("td", {}, doseNumber(structure.dose[key]), element("small", {}, structure.reference ? doseNumber(structure.reference[key]) : ""));
-  return element(
-    "tr",
-    {},
-    element("td", {}, element("label", {}, box, swatch(colour), structure.name), element("small", {}, warning)),
-    element("td", {}, structure.volume_cm3.toFixed(structure.volume_cm3 < 1 ? 3 : 1)),
-    ...Object.keys(DVH_COLUMNS).map(doseCell),
-  );
+  const warning = Object.keys(CURVES)
+    .filter((role) => structure[role]?.outside_percent)
+    .map((role) => `${+structure[role].outside_percent.toPrecision(3)} % is off the ${role}'s grid, and left out of its figures`)
+    .join("; ");
+  const row = (title, { volume_cm3: volume, dose, reference }) =>
+    element(
+      "tr",
+      {},
+      element("td", {}, ...title),
+      element("td", {}, volume.toFixed(volume < 1 ? 3 : 1)),
+      ...Object.keys(DVH_COLUMNS).map((key) => element("td", {}, doseNumber(dose[key]), element("small", {}, reference ? doseNumber(reference[key]) : ""))),
+    );
+  const title = [element("label", {}, box, swatch(colour), structure.name), element("small", {}, warning)];
+  if (!structure.shared?.volume_cm3) return [row(title, structure)];
+  return [row(title, { ...structure, reference: null }), row([element("small", {}, "The part that both cover, as in the curves")], structure.shared)];
 }
 
 function drawHistograms() {
   const curves = [...state.shown].flatMap(([code, colour]) => {
-    const structure = content.structures.list[code - 1];
+    const whole = content.structures.list[code - 1], structure = whole.shared?.volume_cm3 ? whole.shared : whole;
     return Object.keys(CURVES)
       .filter((role) => structure[role])
       .map((role) => ({
-        name: structure.name,
+        name: whole.name,
         colour: css(colour),
         dashed: CURVES[role].dashed,
         first: 0,

@@ -1,4 +1,4 @@
-// A layer, decoded, and sampled along straight lines in LPS millimetres. Beyond its box it reads as code 0.
+// A layer, decoded, and sampled along straight lines in LPS millimetres. Beyond its box it reads as `outside`, or else as code 0.
 
 class Volume {
   static async decode(layer, smooth) {
@@ -18,6 +18,15 @@ class Volume {
     return this.line(pointMm, [0, 0, 0], new Float32Array(1))[0];
   }
 
+  // Whether a dose's own grid reaches this point.
+  covers(pointMm) {
+    const { to_index: rows, shape_xyz: shape } = this.layer.whole;
+    return rows.every((row, axis) => {
+      const index = row[0] * pointMm[0] + row[1] * pointMm[1] + row[2] * pointMm[2] + row[3];
+      return index >= -0.5 && index < shape[axis] - 0.5;
+    });
+  }
+
   // Fills `out` with the values at startMm, startMm + stepMm and so on.
   line(startMm, stepMm, out) {
     const { codes, smooth } = this;
@@ -25,7 +34,7 @@ class Volume {
     const turn = (vector) => rows.map((row) => row[0] * vector[0] + row[1] * vector[1] + row[2] * vector[2]);
     const [x0, y0, z0] = turn(startMm).map((index, axis) => index + rows[axis][3]);
     const [dx, dy, dz] = turn(stepMm);
-    out.fill(offset);
+    out.fill(this.layer.outside ?? offset);
     for (let n = 0; n < out.length; n++) {
       let x = x0 + n * dx, y = y0 + n * dy, z = z0 + n * dz;
       if (x < -0.5 || y < -0.5 || z < -0.5 || x >= nx - 0.5 || y >= ny - 0.5 || z >= nz - 0.5) continue;
