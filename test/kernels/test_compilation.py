@@ -17,7 +17,7 @@ KERNELS = {
     for name, kernel in vars(import_module(f"beam3r.kernels.{path.parent.name}.triton_twin")).items()
     if name.endswith("_kernel")
 }
-assert {"sweep_backward_kernel", "paths_backward_kernel", "scan_scan_kernel"} < KERNELS.keys()
+assert {"sweep_adjoint_kernel", "paths_backward_kernel", "scan_scan_kernel"} < KERNELS.keys()
 each_kernel = pytest.mark.parametrize("name", KERNELS)
 
 

@@ -60,7 +60,7 @@ def paths_through_vacuum():
 
 
 def paths_of_a_map():
-    """Sums of sixteenths are exact, so rounding cannot move a ray to a stretch of the table with another slope."""
+    """In sixteenths, as the example is."""
     shifts = ((1.4 * rand(128, 130, 2) - 0.7).cumsum(1).round() + torch.tensor([8, 3])).int()
     return (128 * rand(130, 56, 20)).floor() / 16, rand(40, 14), shifts, torch.linspace(0, 9, 1000).sin()
 
@@ -85,13 +85,14 @@ AWKWARD = {
     "scan": (scanned, partial(scanned.example, 16, 19)),
     "scan with an odd state": (scanned, partial(scanned.example, 9, 3)),
     "slices": (to_slices, to_slices.example),
+    "slices from many nodes": (to_slices, lambda: (rand(5, 13, 33), rand(7, 33), rand(1, 1, 1), (6, 4, 12))),
     "slices without a far field": (to_slices, lambda: (rand(9, 8, 0), rand(35, 0), rand(8, 7, 33), (2, 1, 0))),
     "slices without a near field": (to_slices, lambda: (rand(9, 8, 2), rand(3, 2), rand(0, 0, 0), (0, 0, 0))),
     "spline": (sample, partial(spline_case, (13, 9, 37), [[1.6, -0.4, 2.3], [0.4, 1.5, -1.7]], (9, 7, 41), -2)),
     "spline on axes of 1 and 2": (sample, partial(spline_case, (1, 2, 3), [[0, 0, 0], [0.25, 0, 0]], (6, 1, 2), 1)),
     "spline on axes of 2 and 3": (sample, partial(spline_case, (2, 3, 1), [[0.5, 0, 0], [0, 0.5, 0]], (3, 5, 1), 0)),
     "spline past its end": (sample, partial(spline_case, (999, 2, 1), [[1e-6, 0, 998], [0, 1, 0]], (2, 2, 1), 0)),
-    "sweep along depth": (sweep, partial(sweep_case, (35, 3, 6), 0, 1, 2)),
+    "sweep along depth": (sweep, partial(sweep_case, (59, 3, 6), 0, 1, 2)),
     "sweep along height": (sweep, partial(sweep_case, (3, 33, 5), 1, 2, 4)),
     "sweep along slices": (sweep, partial(sweep_case, (2, 3, 65), 2, 1, 2)),
     "sweep down one cell": (sweep, partial(sweep_case, (1, 1, 1), 0, 0, 1)),

@@ -34,7 +34,8 @@ def follow_paths(thickness: Tensor, fluence: Tensor, shifts: Tensor, table: Tens
 
 def example() -> tuple[Tensor, Tensor, Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    thickness = 5 * torch.rand(23, 19, 7, generator=generator) - 0.5
+    # Exact sums, so that rounding cannot move a ray to a stretch of the table with another slope.
+    thickness = torch.randint(-8, 72, (23, 19, 7), generator=generator) / 16
     shifts = torch.randint(-1, 2, (5, 23, 2), generator=generator).cumsum(1).int()
     table = torch.sin(torch.arange(41) / 9) + 1
     return thickness.requires_grad_(), torch.rand(17, 5, generator=generator), shifts, table.requires_grad_()

@@ -10,11 +10,11 @@ from torch.autograd.function import once_differentiable
 
 from beam3r.kernels.slices.definition import near_part
 
-PIXELS, SLICES = tl.constexpr(64), tl.constexpr(32)
+PIXELS, SLICES, NODES = tl.constexpr(64), tl.constexpr(32), tl.constexpr(32)
 
 
 @triton.jit(do_not_specialize=range(14))  # every argument, so that new sizes compile nothing
-def _slices_kernel(
+def _forward_kernel(
     far: tl.tensor,
     weights: tl.tensor,
     near: tl.tensor,
@@ -43,6 +43,22 @@ def _slices_kernel(
     tl.store(out + z * rows * columns + pixel, dose, (z < slices) & (pixel < rows * columns))
 
 
+@triton.jit(do_not_specialize=range(6))
+def _backward_kernel(
+    wanted: tl.tensor, weights: tl.tensor, by_far: tl.tensor, pixels: tl.int32, nodes: tl.int32, slices: tl.int32
+) -> None:
+    """A program sums over all slices for its own tile of the far field."""
+    pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
+    node = tl.program_id(1) * NODES + tl.arange(0, NODES)[None, :]
+    total = tl.zeros((PIXELS, NODES), tl.float32)
+    z = 0
+    while z < slices:
+        weight = tl.load(weights + z * nodes + node, node < nodes, 0.0)
+        total += weight * tl.load(wanted + z * pixels.to(tl.int64) + pixel, pixel < pixels, 0.0)
+        z += 1
+    tl.store(by_far + pixel * nodes + node, total, (pixel < pixels) & (node < nodes))
+
+
 class _ToSlices(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, far: Tensor, weights: Tensor, near: Tensor, start: tuple[int, ...]) -> Tensor:
@@ -51,15 +67,19 @@ class _ToSlices(torch.autograd.Function):
         out = far.new_empty(len(weights), *far.shape[:2])
         programs = triton.cdiv(out.shape[1] * out.shape[2], PIXELS.value), triton.cdiv(len(out), SLICES.value)
         with torch.cuda.device_of(out):
-            _slices_kernel[programs](far, weights, near, out, *far.shape, len(out), *near.shape, *start)
+            _forward_kernel[programs](far, weights, near, out, *far.shape, len(out), *near.shape, *start)
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor, None]:
-        """One matrix product and a view, which leaves a kernel nothing to fuse."""
-        (weights,), (wanted,) = ctx.saved_tensors, gradients
-        by_far = torch.tensordot(wanted, weights, ([0], [0])) if ctx.needs_input_grad[0] else None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, Tensor, None]:
+        (weights,), wanted = ctx.saved_tensors, gradients[0].contiguous()
+        (slices, rows, columns), nodes = wanted.shape, weights.shape[1]
+        by_far = wanted.new_empty(rows, columns, nodes)
+        if by_far.numel():
+            programs = triton.cdiv(rows * columns, PIXELS.value), triton.cdiv(nodes, NODES.value)
+            with torch.cuda.device_of(wanted):
+                _backward_kernel[programs](wanted, weights, by_far, rows * columns, nodes, slices)
         return by_far, None, near_part(wanted, *ctx.geometry), None
 
 

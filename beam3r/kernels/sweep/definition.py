@@ -35,12 +35,6 @@ def sweep_streams(state: Tensor, density: Tensor, keep: Tensor, streams: Tensor,
     return result
 
 
-def gradients_of_kept(state: Tensor, keep: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """For the twins: the gradients for `state` and `keep` through what stays in its cell, given the result's."""
-    by_state = torch.cat([keep, keep.new_ones(1)])[:, None, None, None] * wanted
-    return by_state, torch.stack([wanted[c].flatten() @ state[c].flatten() for c in range(GROUPS)])
-
-
 def example(axis: int = 1) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int]:
     generator = torch.Generator().manual_seed(0)
     shapes = (GROUPS + 1, 7, 19, 37), (7, 19, 37), (GROUPS,), (3, LOSS + 1)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from beam3r.kernels.dispatch import wants_gradient
 from beam3r.kernels.jit import array, float32, jit, uint64
-from beam3r.kernels.sweep.definition import STREAMS, gradients_of_kept
+from beam3r.kernels.sweep.definition import STREAMS
 
 
 @jit
@@ -165,10 +165,11 @@ class _Sweep(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         state, density, keep, streams, *flows = ctx.saved_tensors
         wanted = gradients[0].contiguous()
-        by_state, by_keep = gradients_of_kept(state, keep, wanted)
+        by_state = torch.cat([keep, keep.new_ones(1)])[:, None, None, None] * wanted
         by_stream = _backward(
             *_planes(state, density), array(streams), ctx.layout, tuple(_planes(*flows)), *_planes(wanted, by_state)
         )
+        by_keep = torch.stack([wanted[c].flatten() @ state[c].flatten() for c in range(len(keep))])
         return None, by_state, None, by_keep, torch.from_numpy(by_stream).float()
 
 

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from beam3r.kernels.dispatch import wants_gradient
 from beam3r.kernels.sweep import definition as plain
 
-LINES, STEPS = tl.constexpr(16), tl.constexpr(32)
+LINES, STEPS, CELLS = tl.constexpr(16), tl.constexpr(32), tl.constexpr(1024)
 # A kernel can read only constants of this type.
 GROUPS, FEED = tl.constexpr(plain.GROUPS), tl.constexpr(plain.FEED.start)
 RETURN_PER_DENSITY, RETURN = tl.constexpr(plain.RETURN_PER_DENSITY.start), tl.constexpr(plain.RETURN.start)
@@ -34,6 +34,15 @@ def _carried(fed: tl.tensor, rho: tl.tensor, weights: tl.tensor, entering: tl.te
     passing, flow = tl.associative_scan((gate, fed * gate), 1, _chain)
     flow += passing * entering
     return flow, tl.sum(tl.where(tl.arange(0, STEPS)[None, :] == STEPS - 1, flow, 0.0), 1, keep_dims=True)
+
+
+@triton.jit
+def _returned(weights: tl.tensor, channel: tl.constexpr, rho: tl.tensor) -> tl.tensor:
+    """The share of a stream's flow that a channel of the state gets."""
+    share = tl.load(weights + RETURN + channel)
+    if channel < GROUPS:
+        share += tl.load(weights + RETURN_PER_DENSITY + channel) * rho
+    return share
 
 
 @triton.jit
@@ -80,10 +89,9 @@ def _forward_kernel(
 
             for c in tl.static_range(GROUPS + 1):
                 kept = tl.load(state + c * cells + cell, exists & (stream == 0), 0.0)
-                returned = tl.load(weights + RETURN + c) * flow
+                returned = _returned(weights, c, rho) * flow
                 if c < GROUPS:
                     kept *= tl.load(keep + c)
-                    returned += tl.load(weights + RETURN_PER_DENSITY + c) * rho * flow
                 target = out + c * cells + cell
                 tl.store(target, kept + tl.load(target, exists & (stream > 0), 0.0) + returned, exists)
             start += STEPS
@@ -91,67 +99,75 @@ def _forward_kernel(
         stream += 1
 
 
-@triton.jit
-def _by_channel(values: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(values, 2), 1)
-
-
-@triton.jit(do_not_specialize=range(12))
-def _backward_kernel(
-    state: tl.tensor,
+@triton.jit(do_not_specialize=range(8))
+def _adjoint_kernel(
     density: tl.tensor,
     streams: tl.tensor,
-    flows: tl.tensor,
     wanted: tl.tensor,
-    by_state: tl.tensor,
-    by_streams: tl.tensor,
+    by_fed: tl.tensor,
     lines: tl.int32,
     length: tl.int32,
     stride: tl.int32,
-    stream_count: tl.int32,
     ups: tl.int32,
 ) -> None:
-    """The adjoint of a flow obeys the same recurrence, run the other way.
+    """The gradient for what each cell feeds to one stream. It obeys the flow's recurrence, run the other way."""
+    cells, stream = lines.to(tl.int64) * length, tl.program_id(1)
+    weights = streams + stream * (LOSS + 1)
+    entering = tl.zeros((LINES, 1), tl.float32)
+    start = 0
+    while start < length:
+        cell, exists = _tile(start, stream >= ups, lines, length, stride)
+        rho = tl.load(density + cell, exists, 0.0)
+        by_flow = tl.zeros((LINES, STEPS), tl.float32)
+        for c in tl.static_range(GROUPS + 1):
+            by_flow += _returned(weights, c, rho) * tl.load(wanted + c * cells + cell, exists, 0.0)
+        adjoint, entering = _carried(by_flow, rho, weights, entering)
+        tl.store(by_fed + stream * cells + cell, adjoint, exists)
+        start += STEPS
 
-    A program adds only to its own lines of `by_state`, and writes its own share (stream, weight) of `by_streams`.
-    """
-    cells, channel = lines.to(tl.int64) * length, tl.arange(0, GROUPS + 1)
-    c = channel[:, None, None]
-    stream = 0
-    while stream < stream_count:
-        weights = streams + stream * (LOSS + 1)
-        feed, returned = tl.load(weights + FEED + c, c < GROUPS, 0.0), tl.load(weights + RETURN + c)
-        returned_per_density = tl.load(weights + RETURN_PER_DENSITY + c, c < GROUPS, 0.0)
-        # Summed cell by cell, so that threads exchange their sums only once for each stream.
-        by_feed = tl.zeros((GROUPS + 1, LINES, STEPS), tl.float32)
-        by_return, by_return_per_density = tl.zeros_like(by_feed), tl.zeros_like(by_feed)
-        by_loss, by_loss_per_density = tl.zeros((LINES, STEPS), tl.float32), tl.zeros((LINES, STEPS), tl.float32)
-        entering = tl.zeros((LINES, 1), tl.float32)
-        start = 0
-        while start < length:
-            cell, exists = _tile(start, stream >= ups, lines, length, stride)
-            rho, flow = tl.load(density + cell, exists, 0.0), tl.load(flows + stream * cells + cell, exists, 0.0)
-            place, in_groups = c * cells + cell, exists & (c < GROUPS)
-            by_out = tl.load(wanted + place, exists, 0.0)
-            by_flow = tl.sum((returned_per_density * rho + returned) * by_out, 0)
-            by_fed, entering = _carried(by_flow, rho, weights, entering)
 
-            tl.store(by_state + place, tl.load(by_state + place, in_groups, 0.0) + feed * by_fed, in_groups)
-            by_feed += by_fed * tl.load(state + place, in_groups, 0.0)
-            by_return += by_out * flow
-            by_return_per_density += by_out * (flow * rho)
-            by_loss -= by_fed * flow
-            by_loss_per_density -= by_fed * (flow * rho)
-            start += STEPS
-
-        by_weights = by_streams + (tl.program_id(0).to(tl.int64) * stream_count + stream) * (LOSS + 1)
-        tl.store(by_weights + FEED + channel, _by_channel(by_feed), channel < GROUPS)
-        tl.store(by_weights + RETURN_PER_DENSITY + channel, _by_channel(by_return_per_density), channel < GROUPS)
-        tl.store(by_weights + RETURN + channel, _by_channel(by_return))
-        tl.store(by_weights + LOSS_PER_DENSITY, tl.sum(by_loss_per_density))
-        tl.store(by_weights + LOSS, tl.sum(by_loss))
-        tl.debug_barrier()  # the next stream may give these cells to other threads
-        stream += 1
+@triton.jit(do_not_specialize=range(12))
+def _gradient_kernel(
+    state: tl.tensor,
+    density: tl.tensor,
+    keep: tl.tensor,
+    streams: tl.tensor,
+    flows: tl.tensor,
+    wanted: tl.tensor,
+    by_fed: tl.tensor,
+    by_state: tl.tensor,
+    by_keep: tl.tensor,
+    by_streams: tl.tensor,
+    cells: tl.int32,
+    stream_count: tl.int32,
+) -> None:
+    """A program writes the gradient of its own cells, and their shares of the weights'. Nothing is written twice."""
+    program, volume = tl.program_id(0).to(tl.int64), cells.to(tl.int64)
+    cell = program * CELLS + tl.arange(0, CELLS)
+    exists = cell < cells
+    rho = tl.load(density + cell, exists, 0.0)
+    for c in tl.static_range(GROUPS + 1):
+        by_out = tl.load(wanted + c * volume + cell, exists, 0.0)
+        by_held = by_out
+        if c < GROUPS:
+            held = tl.load(state + c * volume + cell, exists, 0.0)
+            by_held *= tl.load(keep + c)
+            tl.store(by_keep + program * GROUPS + c, tl.sum(by_out * held))
+        stream = 0
+        while stream < stream_count:
+            flow = tl.load(flows + stream * volume + cell, exists, 0.0)
+            adjoint = tl.load(by_fed + stream * volume + cell, exists, 0.0)
+            by_weights = by_streams + (program * stream_count + stream) * (LOSS + 1)
+            tl.store(by_weights + RETURN + c, tl.sum(by_out * flow))
+            if c < GROUPS:
+                by_held += tl.load(streams + stream * (LOSS + 1) + FEED + c) * adjoint
+                tl.store(by_weights + FEED + c, tl.sum(adjoint * held))
+                tl.store(by_weights + RETURN_PER_DENSITY + c, tl.sum(by_out * flow * rho))
+            else:  # once for each stream
+                tl.store(by_weights + LOSS_PER_DENSITY, -tl.sum(adjoint * flow * rho))
+                tl.store(by_weights + LOSS, -tl.sum(adjoint * flow))
+            stream += 1
+        tl.store(by_state + c * volume + cell, by_held, exists)
 
 
 class _Sweep(torch.autograd.Function):
@@ -162,9 +178,9 @@ class _Sweep(torch.autograd.Function):
         flows = state.new_empty(len(streams), *density.shape) if saving else out  # not written unless saving
         length, stride = density.shape[axis], math.prod(density.shape[axis + 1 :])
         lines = density.numel() // length
-        ctx.programs, ctx.sizes = triton.cdiv(lines, LINES.value), (lines, length, stride, len(streams), ups)
+        ctx.programs, ctx.sizes, ctx.ups = triton.cdiv(lines, LINES.value), (lines, length, stride), ups
         with torch.cuda.device_of(out):
-            _forward_kernel[(ctx.programs,)](*inputs, flows, out, *ctx.sizes, saving)
+            _forward_kernel[(ctx.programs,)](*inputs, flows, out, *ctx.sizes, len(streams), ups, saving)
         if saving:
             ctx.save_for_backward(*inputs, flows)
         return out
@@ -172,12 +188,17 @@ class _Sweep(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (state, density, keep, streams, flows), wanted = ctx.saved_tensors, gradients[0].contiguous()
-        by_state, by_keep = plain.gradients_of_kept(state, keep, wanted)
-        by_streams = streams.new_empty(ctx.programs, *streams.shape)
+        state, density, keep, streams, flows = saved = ctx.saved_tensors
+        wanted = gradients[0].contiguous()
+        blocks = triton.cdiv(density.numel(), CELLS.value)
+        by_fed, by_state = torch.empty_like(flows), torch.empty_like(state)
+        by_keep, by_streams = keep.new_empty(blocks, *keep.shape), streams.new_empty(blocks, *streams.shape)
         with torch.cuda.device_of(state):
-            _backward_kernel[(ctx.programs,)](state, density, streams, flows, wanted, by_state, by_streams, *ctx.sizes)
-        return None, None, None, by_state, None, by_keep, by_streams.sum(0)
+            _adjoint_kernel[ctx.programs, len(streams)](density, streams, wanted, by_fed, *ctx.sizes, ctx.ups)
+            _gradient_kernel[(blocks,)](
+                *saved, wanted, by_fed, by_state, by_keep, by_streams, density.numel(), len(streams)
+            )
+        return None, None, None, by_state, None, by_keep.sum(0), by_streams.sum(0)
 
 
 def sweep_streams(state: Tensor, density: Tensor, keep: Tensor, streams: Tensor, axis: int, ups: int) -> Tensor:
