@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from scipy.interpolate import CubicSpline
 from torch import Tensor
-from torch.nn import functional
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import IDENTITY, Grid, Index, Vector, as_index, as_vector
-from beam3r.kernels.transfer import upload
+from beam3r.geometry.oblique import Averaging, along
 
 SAME_MM = 0.02  # grids whose far ends differ by less than this are one grid
 MAX_AXIS_VOXELS = 2**14  # an axis is regridded by a dense matrix
 SPLINE_REACH_CELLS = 4  # a cubic spline's weights fall below 0.5 % here
+RINGING_CELLS = 2  # around a box, where its spline still counts
+LEAN_CELLS = 0.5  # of the model's finest spacing; oblique voxels that lean further are split
 
 
 class Orientation:
@@ -64,22 +65,15 @@ def regridding(image: Grid, spacing_xyz_mm: Vector) -> Regridding:
 
 
 def _covering(image: Grid, spacing_xyz_mm: Vector) -> Grid:
-    corners_mm = image.to_mm(_corners(np.zeros(3), np.array(image.shape_zyx[::-1])))
-    low_mm, high_mm = corners_mm.min(0), corners_mm.max(0)
-    count = np.ceil((high_mm - low_mm - 3 * SAME_MM) / spacing_xyz_mm).clip(1)
+    """Voxels are added to the upright image's in pairs, so that a small tilt moves none of them."""
+    low_mm, high_mm = image.corners_mm.min(0), image.corners_mm.max(0)
+    upright, count = (
+        np.ceil((size_mm - 3 * SAME_MM) / spacing_xyz_mm).clip(1)
+        for size_mm in (np.multiply(image.shape_zyx[::-1], image.spacing_xyz_mm), high_mm - low_mm)
+    )
+    count += (count - upright) % 2
     origin_mm = (low_mm + high_mm - (count - 1) * spacing_xyz_mm) / 2
     return Grid(as_index(count[::-1]), spacing_xyz_mm, as_vector(origin_mm), IDENTITY)
-
-
-def _corners(start_xyz: np.ndarray, count_xyz: np.ndarray) -> np.ndarray:
-    return start_xyz - 0.5 + np.array(list(itertools.product((0, 1), repeat=3))) * count_xyz
-
-
-def _along(matrix: Tensor, values: Tensor, axis: int) -> Tensor:
-    matrix = upload(matrix, values.device)
-    if axis == 0:
-        return (matrix @ values.flatten(1)).unflatten(1, values.shape[1:])
-    return matrix @ values if axis == 1 else values @ matrix.T
 
 
 class _Aligned:
@@ -106,7 +100,7 @@ class _Aligned:
     def to_model(self, values_zyx: Tensor) -> Tensor:
         # Shrinking before stretching keeps every step no larger than the larger of the two grids.
         for axis in sorted(self._matrices, key=self._growth):
-            values_zyx = _along(self._matrices[axis][0], values_zyx, axis)
+            values_zyx = along(self._matrices[axis][0], values_zyx, axis)
         return values_zyx
 
     def to_image(self, start_zyx: Index, values_zyx: Tensor) -> tuple[Index, Tensor]:
@@ -115,7 +109,7 @@ class _Aligned:
             columns = self._matrices[axis][1][:, start[axis] : start[axis] + values_zyx.shape[axis]]
             rows = np.flatnonzero(columns.numpy().any(1))
             start[axis] = int(rows[0])
-            values_zyx = _along(columns[rows[0] : rows[-1] + 1], values_zyx, axis)
+            values_zyx = along(columns[rows[0] : rows[-1] + 1], values_zyx, axis)
         return as_index(start), values_zyx
 
     def _growth(self, axis: int) -> float:
@@ -124,27 +118,21 @@ class _Aligned:
 
 
 class _Oblique:
-    """Trilinear interpolation in both directions."""
+    """The same averages, for an image that is turned against the model's grid."""
 
     def __init__(self, image: Grid, spacing_xyz_mm: Vector) -> None:
         self._image, self.grid = image, _covering(image, spacing_xyz_mm)
+        lean_mm = LEAN_CELLS * min(spacing_xyz_mm)
+        self._to_model = Averaging(image, self.grid, lean_mm, smooth=False)
+        self._to_image = Averaging(self.grid, image, lean_mm, smooth=True)
 
     def to_model(self, values_zyx: Tensor) -> Tensor:
-        return _interpolate(values_zyx, self._image, self.grid)
+        return self._to_model((0, 0, 0), values_zyx, (0, 0, 0), self.grid.shape_zyx)
 
     def to_image(self, start_zyx: Index, values_zyx: Tensor) -> tuple[Index, Tensor]:
-        source = self.grid.crop(start_zyx, as_index(values_zyx.shape))
-        corners = self._image.to_index(source.to_mm(_corners(np.zeros(3), np.array(source.shape_zyx[::-1]))))[:, ::-1]
-        last = np.subtract(self._image.shape_zyx, 1)
-        low, high = np.floor(corners.min(0)).clip(0, last), np.ceil(corners.max(0)).clip(0, last)
-        target = self._image.crop(as_index(low), as_index(high - low + 1))
-        return as_index(low), _interpolate(values_zyx, source, target)
-
-
-def _interpolate(values_zyx: Tensor, source: Grid, target: Grid) -> Tensor:
-    probes = source.to_index(target.to_mm(np.r_[np.eye(3), np.zeros((1, 3))]))
-    unit = upload((2 * probes + 1) / source.shape_zyx[::-1] - 1, values_zyx.device)
-    z, y, x = (torch.arange(count, device=unit.device)[:, None] for count in target.shape_zyx)
-    first_plane = unit[3] + x * (unit[0] - unit[3]) + y[:, None] * (unit[1] - unit[3])
-    volume, points = values_zyx[None, None], (first_plane + step for step in z * (unit[2] - unit[3]))
-    return torch.cat([functional.grid_sample(volume, p[None, None], align_corners=False)[0, 0] for p in points])
+        reached = self.grid.crop(
+            as_index(np.subtract(start_zyx, RINGING_CELLS)), as_index(np.add(values_zyx.shape, 2 * RINGING_CELLS))
+        )
+        corners_zyx = self._image.to_index(reached.corners_mm)[:, ::-1]
+        low, high = np.rint([corners_zyx.min(0), corners_zyx.max(0)]).clip(0, np.subtract(self._image.shape_zyx, 1))
+        return as_index(low), self._to_image(start_zyx, values_zyx, as_index(low), as_index(high - low + 1))

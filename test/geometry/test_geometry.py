@@ -62,7 +62,7 @@ def test_turning_an_image_upright_moves_no_voxel_and_is_undone(seed):
     np.testing.assert_array_equal(patch.values_zyx, values[patch.box])
 
 
-@pytest.mark.parametrize("tilt_deg, tolerance", [(0, 0.004), (17, 0.03)])  # splines; trilinear twice
+@pytest.mark.parametrize("tilt_deg, tolerance", [(0, 0.004), (17, 0.004)])
 @pytest.mark.parametrize("spacing_mm", [(1.1, 0.9, 2.5), (3.0, 2.0, 1.25)])
 def test_regridding_keeps_a_blob_in_place_and_brings_it_back(spacing_mm, tilt_deg, tolerance):
     direction = Rotation.from_euler("xz", [tilt_deg, tilt_deg], degrees=True).as_matrix()
