@@ -98,7 +98,7 @@ def test_training_gradients_are_those_of_the_definitions_on_the_cpu(shipped, aim
         model = deepcopy(shipped[particle].model).to(on)
         with torch.no_grad():
             patient = Patient(ct, model, on)
-        _, dose_gy = patient.dose(model(patient.anatomy, beam))
+        _, dose_gy = patient.dose(model(patient.anatomy, beam, model.config.beam_model))
         (dose_gy / model.config.dose_scale_gy).square().sum().backward()
         parts = model.physics, model.network
         return [torch.cat([p.grad.flatten() for p in part.parameters() if p.grad is not None]).cpu() for part in parts]
