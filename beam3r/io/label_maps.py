@@ -198,6 +198,8 @@ def _whole_numbers(values: np.ndarray) -> np.ndarray | None:
     if values.dtype.kind != "f":
         return values
     whole = np.rint(values)
+    if not whole.any():  # small values are not a rounded 0 unless there is a label to scale them by
+        return None if values.any() else whole
     if (miss := abs(values - whole).max()) <= ROUNDING:
         return whole
     within_a_step = miss <= min(whole.max() / SCALE_STEPS / 2, WORST_SCALED_MISS)

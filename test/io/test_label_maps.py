@@ -106,6 +106,10 @@ def test_probabilities_and_interpolated_labels_are_refused(tmp_path, values):
         read_label_map(save(tmp_path / "a.mha", values))
 
 
+def test_a_mask_may_hold_any_values():
+    assert np.array_equal(mask_on_grid(Image(GRID, 1e-5 * TARGET), GRID), TARGET)
+
+
 def test_a_mask_on_another_grid_marks_the_voxels_whose_centres_it_holds():
     turned = sitk.DICOMOrient(
         sitk.Expand(to_sitk(Image(GRID, TARGET))[1:4, 1:, :3], [2] * 3, sitk.sitkNearestNeighbor), "SRA"
