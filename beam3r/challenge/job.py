@@ -63,7 +63,7 @@ def run_job(
     *,
     generators: Generators | None = None,
     summed: bool = True,
-    other_inputs: Sequence[Path] = (),
+    other_inputs: Sequence[Path | None] = (),
     progress: Callable[[], None] = lambda: None,
 ) -> None:
     """Write all ten stacks and each image's sum, or after a failure nothing at all."""

@@ -55,7 +55,7 @@ def report(
     from beam3r.evaluation.gamma import GammaCriteria
     from beam3r.io.images import read_image
     from beam3r.io.label_maps import label_or_name, read_label_map
-    from beam3r.io.machines import load_machine
+    from beam3r.io.machines import load_machine, machine_file
     from beam3r.io.plans import read_plan
     from beam3r.report import Study, write_page
     from beam3r.report.structures import read_names
@@ -78,7 +78,9 @@ def report(
         prescription_gy=prescription,
         target_label=label_or_name(target),
         rbe=rbe,
-        files={role: path for role, path in (files | {"names": names}).items() if path},
+        files={
+            role: path for role, path in (files | {"names": names, "machine": machine_file(machine)}).items() if path
+        },
     )
     write_page(output, study)
     log.info("%s: %.1f MB", output, output.stat().st_size / 1e6)

@@ -26,7 +26,7 @@ def run(
     """
     from beam3r.challenge.job import run_job
     from beam3r.challenge.metadata import read_job
-    from beam3r.io.machines import load_machine
+    from beam3r.io.machines import load_machine, machine_file
     from beam3r.weights import platform_upload, require_used
 
     job, chosen = read_job(input_dir), None if machine is None else load_machine(machine)
@@ -48,6 +48,6 @@ def run(
             output_dir,
             generators=generators,
             summed=summed,
-            other_inputs=bundle_files(weights),
+            other_inputs=[machine_file(machine), *bundle_files(weights)],
             progress=advance,
         )

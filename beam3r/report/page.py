@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from string import Template
 
@@ -14,6 +15,7 @@ from beam3r.errors import InputError
 from beam3r.geometry.grid import Image
 from beam3r.io.files import Staging, writing
 from beam3r.io.image_files import image_files
+from beam3r.io.label_maps import label_map_files
 from beam3r.plan.beams import PlannedBeam
 from beam3r.report.content import content
 from beam3r.report.study import DEFAULT_TITLE, Study
@@ -42,7 +44,7 @@ def write_page(path: Path | str, study: Study) -> None:
     path = Path(path)
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path}: a report's name must end in .html")
-    with Staging(image_files(*study.files.values())) as staging:
+    with Staging(chain(image_files(*study.files.values()), label_map_files(study.files.get("labels")))) as staging:
         reserved = staging.add(path)
         text = _render(study)
         with writing(reserved):

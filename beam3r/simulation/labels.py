@@ -98,7 +98,8 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
             ct = phantom(particle, rng, slabs=variant % 2 == 1)
         beams = draw_beams(ct, drawing.machine, drawing.maps, drawing.fields, rng)
         write_image(case.ct_path, ct)
-        write_machine(case.machine_path, drawing.machine)
+        if not case.machine_path.exists() or case.machine() != drawing.machine:  # it may be the user's own file
+            write_machine(case.machine_path, drawing.machine)
         write_plan(case.plan_path, beams)
     return case.folder
 
@@ -163,4 +164,4 @@ def _record(
     if not case.machine_path.exists():  # first: a record without it stands for vacuum
         write_machine(case.machine_path, machine)
     with Staging() as staging, writing(path):
-        staging.add(path).write_text(json.dumps(record))
+        staging.add(path).write_text(json.dumps(record), "utf-8")

@@ -22,16 +22,26 @@ MAP = "Dose_B0_R0_L0.mha"
 @pytest.fixture(autouse=True)
 def study(tmp_path, monkeypatch, aim):
     monkeypatch.chdir(tmp_path)
-    for folder in "weights", "cases/a/image", "cases/a/dose", "cases/b/image", "predicted/a":
+    for folder in "weights", "cases/a/image", "cases/a/dose", "cases/b/image", "predicted/a", "masks":
         Path(folder).mkdir(parents=True)
     water = sitk.Image(8, 8, 4, sitk.sitkInt16)
-    names = "ct.mha", "ct.mhd", "detached.nhdr", "mask.nii", "dose.mha", "reference.mha", f"predicted/a/{MAP}"
+    names = (
+        "ct.mha",
+        "ct.mhd",
+        "detached.nhdr",
+        "mask.nii",
+        "masks/body.nii",
+        "dose.mha",
+        "reference.mha",
+        f"predicted/a/{MAP}",
+    )
     for name in *names, "cases/a/image/ct.mha", "cases/b/image/ct.mha", f"cases/a/dose/{MAP}":
         sitk.WriteImage(water + (name != "ct.mha"), name)
     Path("detached.nhdr").rename("detached.nrrd")
     for name in "plan.json", "cases/a/a.json", "cases/b/b.json":
         write_plan(name, [aim("proton", 0)])
     Path("names.json").write_text('{"1": "body"}')
+    Path("machine.json").write_text('{"base": "doserad2026-proton"}')
     shutil.copy(SHIPPED_WEIGHTS / "proton.safetensors", "weights")
     shutil.copytree(TEST / "cases/proton-ct", "job")
     slices = write_series(Path("series"), np.zeros((4, 8, 8)), origin_mm=np.zeros(3), spacing_mm=(1, 1, 1))
@@ -68,6 +78,13 @@ def contents():
         ("bench ct.mha --particle photon --plan plan.json --json plan.json", None, None),
         ("bench job --json job/stacked-proton-beam-level-metadata.json", None, None),
         ("run job out", "out/summed-dose/image-1.mha", JOB_IMAGE),
+        ("run job out --machine machine.json", "out/summed-dose/image-1.mha", "machine.json"),
+        ("dose ct.mha plan.json -o out.mha --machine machine.json", "out.mha", "machine.json"),
+        ("evaluate cases/a --machine machine.json --json machine.json", None, None),
+        ("bench job --machine machine.json --json machine.json", None, None),
+        ("report ct.mha dose.mha -o page.html --plan plan.json --machine machine.json", "page.html", "machine.json"),
+        ("report ct.mha dose.mha -o page.html --labels masks", "page.html", "masks/body.nii"),
+        ("dose ct.mha plan.json -o masks/body.nii --influence m.npz --influence-mask masks", None, None),
         ("train cases/a --from weights -o new/../weights --steps 1 --validation-share 0", None, None),
     ],
 )
