@@ -21,7 +21,7 @@ MODALITY_KEY = "0008|0060"  # as ITK names DICOM's Modality
 
 
 def load_image(path: Path | str) -> sitk.Image:
-    """Read and check a MetaImage, NIfTI, NRRD or DICOM RT Dose file, or a folder with a DICOM CT or MR series."""
+    """Read and check a MetaImage, NIfTI, NRRD or DICOM RT Dose file, or a DICOM CT or MR series."""
     scan = images.read_scan(path)
     image = images.to_sitk(scan.image)
     if scan.modality:
@@ -39,8 +39,8 @@ def save_image(image: sitk.Image, path: Path | str, *, series: Path | str | None
         from beam3r.io.dicom_series import open_series
 
         with naming(series):
-            if not Path(series).is_dir():
-                raise InputError("expected the folder of a DICOM series")
+            if not Path(series).exists():
+                raise InputError("expected the folder of a DICOM series, or its multi-frame file")
             opened = open_series(Path(series))
         with naming("image"):
             images.require_same_grid(values.grid, opened.grid)

@@ -147,16 +147,24 @@ def _pixels_alone(dataset: "Dataset") -> "Dataset":
 
 
 def _drop_padding(pixels: "Dataset") -> None:
-    """PS3.5 8.1.1 allows spare bytes at the end. Whole rows of values, or whole columns, mean that a size is wrong."""
-    row_bytes, column_bytes = (count * pixels.BitsAllocated // 8 for count in (pixels.Columns, pixels.Rows))
-    found, expected = len(pixels.PixelData), pixels.NumberOfFrames * pixels.Rows * row_bytes
-    sizes = f"holds {found} bytes, but Rows, Columns and NumberOfFrames describe {expected}"
-    if found < expected:
+    """PS3.5 8.1.1 allows spare bytes at the end. A row or more of them must be zeros, and not come of a wrong width."""
+    data, rows = pixels.PixelData, pixels.NumberOfFrames * pixels.Rows
+    row_bytes = pixels.Columns * pixels.BitsAllocated // 8
+    expected = rows * row_bytes
+    sizes = f"holds {len(data)} bytes, but Rows, Columns and NumberOfFrames describe {expected}"
+    if len(data) < expected:
         raise InputError(f"PixelData: the file is truncated; it {sizes}")
-    spare = pixels.PixelData[expected:]
-    if len(spare) >= row_bytes and (any(spare) or len(spare) % column_bytes == 0):
-        raise InputError(f"PixelData: {sizes}")
-    pixels.add_new("PixelData", pixels["PixelData"].VR, pixels.PixelData[:expected])
+    if len(spare := data[expected:]) >= row_bytes:
+        is_wider = len(data) % rows == 0 and _roughness(data, len(data) // rows) < _roughness(data, row_bytes)
+        if any(spare) or is_wider:
+            raise InputError(f"PixelData: {sizes}")
+    pixels.add_new("PixelData", pixels["PixelData"].VR, data[:expected])
+
+
+def _roughness(data: bytes, row_bytes: int) -> int:
+    """How much each row differs from the next. A wrong width shears the picture, and so raises this."""
+    values = np.frombuffer(data, np.uint8).astype(np.int16)
+    return int(abs(values - np.roll(values, row_bytes)).sum())
 
 
 def _decode_jpeg(pixels: "Dataset") -> np.ndarray:

@@ -69,7 +69,8 @@ class Series:
                 if slice_.path != path:
                     frames = read_pixels(read_dataset(path := slice_.path))
                 _rescale(frames[slice_.frame], slice_.fields, plane)
-        return DicomImage(self.grid, values_zyx, Identity.of(self.header))
+        with parsing():
+            return DicomImage(self.grid, values_zyx, Identity.of(self.header))
 
 
 def holds_dicom(folder: Path) -> bool:
@@ -236,8 +237,9 @@ def _rescale(stored: np.ndarray, fields: Dataset, plane: np.ndarray) -> None:
         raise InputError("RescaleSlope: expected a number other than 0")
     np.multiply(stored, np.float32(slope), out=plane)
     plane += intercept
-    if _is_ct(fields) and (padding := fields.get("PixelPaddingValue")) is not None:
-        ends_hu = np.array([padding, fields.get("PixelPaddingRangeLimit") or padding]) * slope + intercept
+    if _is_ct(fields) and isinstance(padding := fields.get("PixelPaddingValue"), int):
+        ends = np.array([padding, fields.get("PixelPaddingRangeLimit") or padding])
+        ends_hu = ends.astype(stored.dtype) * slope + intercept  # writers confuse signed and unsigned
         # Low padding is air as it stands, and some converters wrongly declare 0, which would cut holes in water.
         if ends_hu.min() > HIGHEST_TISSUE_HU:
             plane[(plane > ends_hu.min() - 0.5) & (plane < ends_hu.max() + 0.5)] = PADDING_HU

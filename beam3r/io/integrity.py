@@ -95,8 +95,9 @@ def rescaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
     if (slope, intercept) == (1, 0):
         return stored
     values = stored.astype(np.result_type(stored.dtype, np.float32), copy=False)
-    values *= slope
-    values += intercept
+    with np.errstate(all="ignore"):  # what is not finite is refused later, in one line
+        values *= slope
+        values += intercept
     return values
 
 

@@ -1,4 +1,3 @@
-import resource
 import runpy
 import tarfile
 from pathlib import Path
@@ -13,7 +12,7 @@ from scipy.spatial.transform import Rotation
 import beam3r
 from beam3r.cli import main
 from beam3r.errors import InputError
-from beam3r.io.dicom import kind_of
+from beam3r.io.dicom import kind_of, read_dataset, read_pixels
 from beam3r.io.images import read_ct, read_image
 from beam3r.io.plans import write_plan
 
@@ -75,6 +74,7 @@ STORAGE = {
     "implicit": lambda header, index: header.file_meta.update({"TransferSyntaxUID": uid.ImplicitVRLittleEndian}),
     "deflated": lambda header, _: header.file_meta.update({"TransferSyntaxUID": uid.DeflatedExplicitVRLittleEndian}),
     "spare bytes": lambda header, index: header.update({"PixelData": header.PixelData + b"\xff" * 32}),
+    "spare rows": lambda header, index: header.update({"PixelData": header.PixelData + bytes(240)}),
     "a spare block": lambda header, index: header.update({"PixelData": header.PixelData.ljust(1024, b"\0")}),
     "said to be HU": lambda header, index: header.update({"RescaleType": ["HU", "US", "Hounsfield Units"][index % 3]}),
     "shown inverted": lambda header, index: header.update({"PhotometricInterpretation": "MONOCHROME1"}),
@@ -157,9 +157,10 @@ def test_lossless_jpeg_is_read_and_refused_when_cut(tmp_path, capfd, compressor)
     assert "truncated" in refusal(tmp_path, capfd)
 
 
-def test_unsigned_padding_is_not_metal(tmp_path):
+@pytest.mark.parametrize("declared", [("US", 63536), ("SS", -2000)])
+def test_unsigned_padding_is_not_metal(tmp_path, declared):
     padded = np.where(HU == -1000, 63536 - 1024, HU)
-    write_series(tmp_path, padded, edit=lambda header, index: header.add_new("PixelPaddingValue", "US", 63536))
+    write_series(tmp_path, padded, edit=lambda header, index: header.add_new("PixelPaddingValue", *declared))
     assert np.array_equal(read_ct(tmp_path).values_zyx, np.where(HU == -1000, -1024, HU))
 
 
@@ -267,7 +268,6 @@ def tilted(header, index):
         (lambda header, _: header.update({"ImageOrientationPatient": [1, 0, 0] * 2}), "perpendicular"),
         (lambda header, _: header.update({"SOPClassUID": uid.MRImageStorage}), "Modality: expected CT, got MR"),
         (lambda header, _: header.update({"SOPClassUID": uid.PositronEmissionTomographyImageStorage}), "only Positron"),
-        (lambda header, _: header.update({"Columns": 22, "PixelData": bytes(960)}), "PixelData: holds"),
         (on_slice(3, NumberOfFrames=2), "describes 0 of 2 frames"),
         (on_slice(7, ImagePositionPatient=None, ImageOrientationPatient=None), "ImagePositionPatient: missing"),
         *((on_slice(3, RescaleType=units), f"(HU), got '{units}'") for units in ("MGML", "EDW", "Z_EFF", "HU_MOD")),
@@ -282,6 +282,17 @@ def test_an_unusable_series_is_refused(tmp_path, capfd, edit, cause):
 def test_other_patient_positions_are_refused_by_name(tmp_path, capfd, position):
     write_series(tmp_path, PatientPosition=position)
     assert f"PatientPosition: only head-first supine (HFS) is modelled, got '{position}'" in refusal(tmp_path, capfd)
+
+
+def test_a_wrong_width_is_not_taken_for_padding(tmp_path, capfd):
+    write_series(tmp_path, np.where(HU == -1000, -1024, HU), edit=lambda header, _: header.update({"Columns": 22}))
+    assert "PixelData: holds 960 bytes" in refusal(tmp_path, capfd)  # although the 80 spare ones are all zero
+
+
+def test_pydicoms_padded_slice_has_the_pixels_of_its_plain_one():
+    folder = Path(pydicom.__file__).parent / "data/test_files"
+    found = read_pixels(read_dataset(folder / "MR_small_padded.dcm"))
+    assert np.array_equal(found[0], pydicom.dcmread(folder / "MR_small.dcm").pixel_array)
 
 
 def test_a_missing_slice_is_located(tmp_path, capfd):
@@ -383,6 +394,7 @@ def test_an_rtdose_that_would_mislead_or_destroy_is_refused(study, capfd):
 
     beam3r.save_image(sitk.Abs(ct), path, series=study / "ct")
     assert "Modality: expected CT, got RTDOSE" in refusal(path, capfd)
+    resource = pytest.importorskip("resource")
     whole, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(OSError, match=r"File too large: '.*dose\.dcm'$"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))

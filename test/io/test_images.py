@@ -1,7 +1,6 @@
 import gzip
 import io
 import os
-import resource
 import struct
 import zlib
 from dataclasses import replace
@@ -85,6 +84,7 @@ def test_simpleitk_reads_what_was_written(tmp_path, suffix, dtype):
 @pytest.mark.parametrize("suffix", [".mha", ".nii", ".nii.gz", ".nrrd"])
 def test_a_write_that_runs_out_of_room_keeps_the_old_file(tmp_path, suffix):
     (path := tmp_path / f"dose{suffix}").write_text("old")
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(OSError, match=path.name):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
