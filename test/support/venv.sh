@@ -16,7 +16,7 @@ make_venv() {
     echo "Installing into .venv"
     .venv/bin/python -m pip install --quiet torch==2.13.0
     # A CUDA build of torch brings the Triton it needs. A CPU build brings none, and the kernel tests need one.
-    .venv/bin/python -m pip show --quiet triton 2>/dev/null || triton=(triton==3.6.0)
+    .venv/bin/python -m pip show --quiet triton 2>/dev/null || triton=("triton==3.6.0; sys_platform == 'linux'")
     .venv/bin/python -m pip install --quiet --editable '.[dev]' torch==2.13.0 "${triton[@]}"
     echo "$wanted" >"$stamp"
 }
