@@ -41,6 +41,9 @@ def simulate(
     fields: Annotated[
         FieldsName, typer.Option(help="Apertures: small, up to 5 cm; large, 10 to 20 cm; or mixed.")
     ] = FieldsName.MIXED,
+    any_linac: Annotated[
+        bool, typer.Option("--any-linac", help="Draw a spectrum for each case, and turn and shift its fields.")
+    ] = False,
     noise: Annotated[bool, typer.Option(help="Also write noise/, as a reference wants.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="Seed of the cases and of the transport.")] = 0,
     scheduler: Scheduler = None,
@@ -67,13 +70,15 @@ def simulate(
     simulation = Simulation(geant4.resolve(), transport.value, int(histories), noise, seed, chosen)
     drawn_for = chosen or (challenge_machine(particle.value) if particle else None)
     files = find_cts(cts or [])
+    if any_linac and not ((files or phantoms) and drawn_for and drawn_for.particle == "photon"):
+        raise InputError("--any-linac: applies only to photon cases that are drawn")
     build_driver(simulation.geant4)
     if not files and not phantoms:
         jobs = simulation_jobs(labels, simulation)
     elif drawn_for is None:
         raise InputError("--particle: say whether to draw photon or proton cases, or give --machine")
     else:
-        drawing = Drawing(drawn_for, maps, alter, fields.value, seed)
+        drawing = Drawing(drawn_for, maps, alter, fields.value, seed, any_linac)
         jobs = drawing_jobs(labels, files, variants, phantoms, drawing, simulation)
     require_success(run_cases(jobs, scheduler, progress))
     log.info("%s: every map is simulated", labels)

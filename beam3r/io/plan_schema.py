@@ -41,10 +41,12 @@ class PhotonEntry(_PlanEntry):
 
     SAD: Number | None = None
     iso_center: Point | None = None
+    collimator_angle: Number | None = None
+    couch_angle: Number | None = None
 
     def require_same_geometry(self, name: str, entries: Iterable["PhotonEntry"], cause: str) -> None:
         for index, entry in enumerate(entries):
-            for key in "iso_center", "SAD":
+            for key in "iso_center", "SAD", "collimator_angle", "couch_angle":
                 own, other = getattr(self, key), getattr(entry, key)
                 if own is not None and other is not None and own != other:
                     raise ValueError(f"{name}[{index}].{key} {cause}")
@@ -95,6 +97,8 @@ class PhotonBeamEntry(PhotonEntry, Generic[PointT]):
     beam_idx: Position | None = None
     SAD: Annotated[Millimetres, Field(gt=0)]
     iso_center: Point
+    collimator_angle: Number = 0.0
+    couch_angle: Number = 0.0
     num_mlc_leaf_pairs: Annotated[int, Field(gt=0)]
     control_points: Items[PointT]
 
@@ -115,7 +119,9 @@ class PhotonBeamEntry(PhotonEntry, Generic[PointT]):
         isocenter_mm = as_vector(self.iso_center)
         for c, point in enumerate(self.control_points):
             left_mm, right_mm = tuple(point.mlc_left_int_mm), tuple(point.mlc_right_int_mm)
-            beam = ControlPoint(point.gantry_angle, isocenter_mm, self.SAD, left_mm, right_mm)
+            beam = ControlPoint(
+                point.gantry_angle, isocenter_mm, self.SAD, left_mm, right_mm, self.collimator_angle, self.couch_angle
+            )
             yield Found(f"control_points[{c}]", f"CP{numbered(point.cp_idx, c):03d}", point, beam)
 
 

@@ -1,7 +1,6 @@
 """Plan files: the DoseRAD2026 data set's JSON, with an optional weight on each control point or beamlet."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +8,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter, model_validator
 
 from beam3r.errors import InputError
+from beam3r.geometry.frames import gantry_deg_of
 from beam3r.io import plan_schema, schema
 from beam3r.io.files import Staging, naming, writing
 from beam3r.plan.beams import Beam, ControlPoint, PlannedBeam
@@ -97,9 +97,11 @@ def _bare_entry(beam: Beam) -> dict[str, Any]:
             "mlc_left_int_mm": list(beam.left_mm),
             "mlc_right_int_mm": list(beam.right_mm),
         }
+        turns = {"collimator_angle": beam.collimator_deg, "couch_angle": beam.couch_deg}
         return {
             "SAD": beam.sad_mm,
             "iso_center": list(beam.isocenter_mm),
+            **{key: angle for key, angle in turns.items() if angle},
             "num_mlc_leaf_pairs": len(beam.left_mm),
             "control_points": [point],
         }
@@ -107,5 +109,4 @@ def _bare_entry(beam: Beam) -> dict[str, Any]:
     if beam.sigma_spot_mm is not None:
         beamlet["sigma_spot_mm"] = beam.sigma_spot_mm
     ray = {"ray_idx": 0, "ray_source": list(beam.source_mm), "ray_target": list(beam.target_mm), "beamlets": [beamlet]}
-    x, y = beam.direction_xy
-    return {"gantry_angle": math.degrees(math.atan2(-x, y)) % 360, "rays": [ray]}
+    return {"gantry_angle": gantry_deg_of(beam.direction_xy), "rays": [ray]}

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import numpy as np
+
+from beam3r.geometry.frames import beam_axes
 from beam3r.geometry.grid import Vector
 from beam3r.settings import settle_number, settle_numbers
 
@@ -21,18 +24,27 @@ class ControlPoint:
     sad_mm: float
     left_mm: tuple[float, ...]
     right_mm: tuple[float, ...]
+    collimator_deg: float = 0.0
+    couch_deg: float = 0.0
 
     def __post_init__(self) -> None:
-        settle_number(self, "gantry_deg")
+        for field in "gantry_deg", "collimator_deg", "couch_deg":
+            settle_number(self, field)
         settle_numbers(self, "isocenter_mm", 3)
         settle_number(self, "sad_mm")
         settle_numbers(self, "left_mm")
         settle_numbers(self, "right_mm")
 
     @property
+    def axes(self) -> np.ndarray:
+        """Rows: the beam's direction, leaf travel and leaf stacking."""
+        return beam_axes(self.gantry_deg, self.collimator_deg, self.couch_deg)
+
+    @property
     def direction_xy(self) -> tuple[float, float]:
-        angle = math.radians(self.gantry_deg % 360)
-        return -math.sin(angle), math.cos(angle)
+        """In the room."""
+        x, y, _ = beam_axes(self.gantry_deg)[0].tolist()
+        return x, y
 
 
 @dataclass(frozen=True)

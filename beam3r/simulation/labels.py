@@ -17,15 +17,16 @@ from beam3r.io.images import FORMATS, read_ct, write_image
 from beam3r.io.machines import write_machine
 from beam3r.io.plans import read_plan, write_plan
 from beam3r.io.schema import load_json
-from beam3r.machine import Machine, challenge_machine, check_beam
+from beam3r.machine import Linac, Machine, challenge_machine, check_beam
 from beam3r.machine.catalogue import differing_keys
 from beam3r.physics.tissue import body_mask
-from beam3r.plan.beams import Particle, PlannedBeam
+from beam3r.plan.beams import ControlPoint, Particle, PlannedBeam
 from beam3r.progress import Progress, silent
 from beam3r.simulation.anatomy import patient_variant, phantom
 from beam3r.simulation.geant4 import Transport, monte_carlo
-from beam3r.simulation.plans import Fields, draw_beams
+from beam3r.simulation.plans import Fields, displaced, draw_beams
 from beam3r.simulation.sources import nominal_histories
+from beam3r.simulation.spectra import DRAWN, SPECTRUM_KEYS, with_drawn_spectrum
 
 CT_SUFFIXES = tuple(FORMATS)
 RAW_EVERY = 4  # one variant in this many keeps its couch and its air
@@ -48,6 +49,7 @@ class Drawing:
     altered: bool
     fields: Fields
     seed: int
+    any_linac: bool = False  # a spectrum for each case, and fields that are turned and off the axis
 
 
 def _generator(seed: int, *names: str) -> np.random.Generator:
@@ -97,9 +99,13 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
         else:
             ct = phantom(particle, rng, slabs=variant % 2 == 1)
         beams = draw_beams(ct, drawing.machine, drawing.maps, drawing.fields, rng)
+        machine = drawing.machine
+        if drawing.any_linac and isinstance(machine, Linac):
+            beams = [displaced(beam, machine, rng) for beam in beams if isinstance(beam, ControlPoint)]
+            machine = with_drawn_spectrum(machine, rng)
         write_image(case.ct_path, ct)
-        if not case.machine_path.exists() or case.machine() != drawing.machine:  # it may be the user's own file
-            write_machine(case.machine_path, drawing.machine)
+        if not case.machine_path.exists() or case.machine() != machine:  # it may be the user's own file
+            write_machine(case.machine_path, machine)
         write_plan(case.plan_path, beams)
     return case.folder
 
@@ -144,7 +150,8 @@ def simulate_case(folder: Path, simulation: Simulation, progress: Progress = sil
 
 def _machine(case: CaseFolder, particle: Particle, given: Machine | None) -> Machine:
     own = case.machine()
-    if own and given and (keys := differing_keys(given, own)):
+    ignored = SPECTRUM_KEYS if own and own.name == DRAWN else ()
+    if own and given and (keys := [key for key in differing_keys(given, own) if key not in ignored]):
         raise InputError(f"{case.folder}: {keys[0]}: this case is for another machine; use another folder")
     return own or given or challenge_machine(particle)
 

@@ -1,9 +1,11 @@
 """Random beams like the challenge's, and beyond them."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
+from beam3r.geometry.frames import beam_axes
 from beam3r.geometry.grid import Image, as_vector
 from beam3r.machine import Linac, Machine, Nozzle
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint
@@ -25,13 +27,30 @@ def draw_beams(ct: Image, machine: Machine, count: int, fields: Fields, rng: np.
     return [_control_point(machine, target_mm, fields, rng) for target_mm in targets_mm]
 
 
+def displaced(point: ControlPoint, machine: Linac, rng: np.random.Generator) -> ControlPoint:
+    """The same aperture on the same place, but perhaps turned, off the axis, and nearer the source or further."""
+    tips_mm = np.array([point.left_mm, point.right_mm])
+    if rng.random() < 0.5:
+        point = replace(point, collimator_deg=_angle_deg(rng))
+    pairs, travel_mm = 0, 0
+    if rng.random() < 0.35:
+        open_pairs = np.flatnonzero(tips_mm[1] > tips_mm[0])
+        pairs = rng.integers(-open_pairs[0], machine.leaf_pairs - open_pairs[-1])
+        travel_mm = round(rng.uniform(-1, 1) * max(machine.jaw_mm - abs(tips_mm).max(), 0))
+    along_mm = rng.uniform(-150, 100) * (rng.random() < 0.3)
+    shift_mm = np.array([along_mm, travel_mm, pairs * machine.leaf_width_mm])
+    shift_mm[1:] *= 1 + along_mm / point.sad_mm
+    left_mm, right_mm = np.roll(tips_mm, pairs, axis=1) + travel_mm
+    isocenter_mm = as_vector((point.isocenter_mm - shift_mm @ point.axes).round(3))
+    return replace(point, isocenter_mm=isocenter_mm, left_mm=tuple(left_mm), right_mm=tuple(right_mm))
+
+
 def _angle_deg(rng: np.random.Generator) -> float:
     return float(90 * rng.integers(-2, 2) if rng.random() < 0.12 else rng.integers(-180, 180))
 
 
 def _beamlet(machine: Nozzle, target_mm: np.ndarray, rng: np.random.Generator) -> Beamlet:
-    angle = np.radians(_angle_deg(rng))
-    source_mm = target_mm - SOURCE_DISTANCE_MM * np.array([-np.sin(angle), np.cos(angle), 0])
+    source_mm = target_mm - SOURCE_DISTANCE_MM * beam_axes(_angle_deg(rng))[0]
     between_rows = rng.uniform(machine.energy_mev[0], machine.energy_mev[-1])
     energy_mev = rng.choice(machine.energy_mev) if rng.random() < 0.75 else between_rows
     return Beamlet(as_vector(source_mm.round(4)), as_vector(target_mm), round(float(energy_mev), 4))

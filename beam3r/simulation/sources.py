@@ -32,12 +32,11 @@ def _fill_photons(rows: np.ndarray, point: ControlPoint, machine: Linac, uniform
     along = uniform[:, 0] * edges[-1]
     pair = np.searchsorted(edges[1:-1], along, side="right")
     travel_mm = left[pair] + (along - edges[pair]) / (upper - lower)[pair]
-    x, y = point.direction_xy
+    direction, *across = point.axes
     shares = np.r_[0, np.cumsum(machine.spectrum_weights)]
-    rows[:, :3] = np.subtract(point.isocenter_mm, [point.sad_mm * x, point.sad_mm * y, 0])
-    rows[:, 3] = point.sad_mm * x + travel_mm * y
-    rows[:, 4] = point.sad_mm * y - travel_mm * x
-    rows[:, 5] = lower[pair] + (upper - lower)[pair] * uniform[:, 1]
+    rows[:, :3] = np.subtract(point.isocenter_mm, point.sad_mm * direction)
+    stacking_mm = lower[pair] + (upper - lower)[pair] * uniform[:, 1]
+    rows[:, 3:6] = point.sad_mm * direction + np.c_[travel_mm, stacking_mm] @ np.array(across)
     rows[:, 6] = np.interp(uniform[:, 2] * shares[-1], shares, machine.spectrum_edges_mev)
 
 
