@@ -1,9 +1,9 @@
 """Dose on one patient. PyTorch is imported last, so that bad files are refused without waiting for it."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -18,6 +18,7 @@ from beam3r.api.images import ImageSource, as_scan, reserve_dose
 from beam3r.api.plans import Plan, PlanSource
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image, Patch, as_index
+from beam3r.io import made_with
 from beam3r.io.files import Staging, naming
 from beam3r.io.identity import identity_of, require_one_patient
 from beam3r.io.image_files import image_files
@@ -44,13 +45,14 @@ class Written:
     maps: int
     maximum_gy: float
     seconds: float
+    made_with: Mapping[str, str]
 
     def __str__(self) -> str:
         maps = f"{self.maps} {self.particle} map{'s' * (self.maps > 1)}"
         text = f"{maps} in {self.seconds:.2f} s, maximum {self.maximum_gy:.4g} Gy"
         if self.maximum_gy == 0:
             text += ". The dose is zero everywhere. Check the weights, and that the beams meet the image in LPS mm."
-        return text
+        return f"{text}\n  {made_with.for_log(self.made_with)}"
 
 
 class DoseCalculator:
@@ -104,14 +106,16 @@ class DoseCalculator:
         weights = checked.weights(beam_weights)
         engine, patient = self._prepare(checked)
         with naming(checked.source):
-            return to_sitk(engine.summed(patient, checked.beams, weights))
+            return to_sitk(replace(engine.summed(patient, checked.beams, weights), made_with=self._made_with(engine)))
 
     def maps(self, plan: PlanSource, *, cropped: bool = False) -> Iterator[sitk.Image]:
         """The unweighted dose of each control point or beamlet, in order, computed as it is asked for.
 
         A `cropped` map is only the box that holds its dose, with the origin of that box.
         """
-        return (self._as_image(patch, cropped) for patch in self._patches(Plan.of(plan)))
+        patches = self._patches(checked := Plan.of(plan))
+        stated = self._made_with(self._prepared[checked.beams[0].particle][0])
+        return (to_sitk(replace(self._as_image(patch, cropped), made_with=stated)) for patch in patches)
 
     def influence(
         self,
@@ -157,14 +161,20 @@ class DoseCalculator:
             matrix_path = None if influence is None else staging.add(Path(influence))
             planned = checked.located.values()
             files = [] if per_map is None else reserve_maps(staging, Path(per_map), planned, Path(output))
-            self._engine(checked)
+            engine = self._engine(checked)
             started = time.perf_counter()
+            notes = made_with.as_fields(stated := self._made_with(engine))
+            files = [MapFile(file.path, {**notes, **file.notes}) for file in files]
             total = self._sum(checked, weights, files, columns, progress)
-            write_sum(total)
+            write_sum(replace(total, made_with=stated))
             if matrix_path and columns:
-                write_influence(matrix_path, columns.matrix())
+                write_influence(matrix_path, columns.matrix(), made_with.as_text(stated))
         seconds = time.perf_counter() - started
-        return Written(checked.beams[0].particle, len(weights), float(total.values_zyx.max()), seconds)
+        return Written(checked.beams[0].particle, len(weights), float(total.values_zyx.max()), seconds, stated)
+
+    def made_with(self, plan: PlanSource) -> dict[str, str]:
+        """The machine, field, weights and device that this plan's dose comes from, as its header says them."""
+        return self._made_with(self._engine(Plan.of(plan)))
 
     def patches(self, plan: PlanSource) -> Iterator[Patch]:
         """The maps as the engine holds them, for the package's own use."""
@@ -177,6 +187,9 @@ class DoseCalculator:
         generator = models.ct_generator(self._weights, self._device, self._region)
         with naming(self._source):
             return generator(self._scan.image)
+
+    def _made_with(self, engine: "DoseEngine") -> dict[str, str]:
+        return made_with.joined(self._ct.made_with, engine.made_with)
 
     def _input_files(self, plan: Plan, mask: ImageSource | None) -> Iterator[Path]:
         yield from filter(None, [self._machine_file, *bundle_files(self._weights)])
@@ -247,8 +260,8 @@ class DoseCalculator:
             mask_zyx |= mask_on_grid(layer, self._grid)
         return mask_zyx
 
-    def _as_image(self, patch: Patch, cropped: bool) -> sitk.Image:
+    def _as_image(self, patch: Patch, cropped: bool) -> Image:
         if not cropped:
-            return to_sitk(Image(self._grid, patch.expand(self._grid)))
+            return Image(self._grid, patch.expand(self._grid))
         values_zyx = patch.values_zyx if patch.values_zyx.size else np.zeros((1, 1, 1), np.float32)
-        return to_sitk(Image(self._grid.crop(patch.start_zyx, as_index(values_zyx.shape)), values_zyx))
+        return Image(self._grid.crop(patch.start_zyx, as_index(values_zyx.shape)), values_zyx)

@@ -73,4 +73,4 @@ def reserve_dose(staging: Staging, path: Path, series: "Series | None") -> Calla
     with naming(path):
         rtdose.require_frame(series)
     reserved = staging.add(path)
-    return lambda dose: rtdose.write_rtdose(reserved, dose.values_zyx, series)
+    return partial(rtdose.write_rtdose, reserved, series)

@@ -20,6 +20,7 @@ from beam3r.geometry.grid import Grid, Image, Patch
 from beam3r.io.doses import StackWriter, stopping, write_patch
 from beam3r.io.files import Staging, naming
 from beam3r.io.images import read_ct, read_image
+from beam3r.io.made_with import as_fields, for_log, joined
 from beam3r.io.runs import Runs
 from beam3r.plan.beams import Beam, Particle
 
@@ -128,12 +129,13 @@ def _run_image(
     for request in image.maps:
         with naming(job.metadata_path, request.location):
             engine.check_on(patient, request.beam)
-    grid = ct.grid
+    grid, notes = ct.grid, as_fields(stated := joined(ct.made_with, engine.made_with))
+    log.info("Image %d: %s", image.index + 1, for_log(stated))
     total_zyx = np.zeros(grid.shape_zyx, np.float32)  # takes memory only where it is written to
     patches = engine.maps(patient, [each.beam for each in image.maps], [each.cutoff_gy for each in image.maps])
     with stopping(patches), ExitStack() as files:
         frames = Counter(request.slot for request in image.maps)
-        writers = {slot: files.enter_context(StackWriter(stacks[slot], grid, n)) for slot, n in frames.items()}
+        writers = {slot: files.enter_context(StackWriter(stacks[slot], grid, n, notes)) for slot, n in frames.items()}
         for request, patch in zip(image.maps, patches, strict=True):
             runs = Runs.of(patch, grid)
             writers[request.slot].append(runs)
@@ -141,7 +143,7 @@ def _run_image(
                 runs.add_to(total_zyx)
             progress()
     if sum_path:
-        write_patch(sum_path, grid, Patch((0, 0, 0), total_zyx))
+        write_patch(sum_path, grid, Patch((0, 0, 0), total_zyx), notes=notes)
 
 
 def _read(image: ImageJob) -> Image:

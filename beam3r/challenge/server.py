@@ -21,6 +21,7 @@ from beam3r.geometry.grid import Patch
 from beam3r.io.doses import write_patch
 from beam3r.io.files import describe, is_out_of_memory
 from beam3r.io.images import read_ct
+from beam3r.io.made_with import for_log
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ def serve_jobs(
 ) -> None:
     """Warm up, then serve until SIGTERM or Ctrl-C."""
     _warm_up([*engines, generators] if generators else engines)
+    for engine in engines:
+        log.info("%s: %s", engine.particle, for_log(engine.made_with))
     app = create_app(
         engines, input_dir, output_dir, generators=generators, summed=summed, is_stopping=lambda: server.should_exit
     )

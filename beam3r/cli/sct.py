@@ -31,6 +31,7 @@ def sct(
     from beam3r.io.files import Staging, naming
     from beam3r.io.image_files import image_files
     from beam3r.io.images import read_scan, reserve_image, write_reserved
+    from beam3r.io.made_with import for_log
     from beam3r.weights import bundle_files, require_used
 
     require_used(weights, ["sct"])
@@ -47,4 +48,4 @@ def sct(
         with naming(mr):
             ct = generator(scan.image)
         write_reserved(path, ct)
-    log.info("%s: synthetic CT in %.2f s", output, time.perf_counter() - started)
+    log.info("%s: synthetic CT in %.2f s; %s", output, time.perf_counter() - started, for_log(ct.made_with))

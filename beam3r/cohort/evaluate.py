@@ -1,7 +1,7 @@
 """The scores of every case of a data set."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from beam3r.evaluation.scoring import CaseResult, PlanOptions, score_case
 from beam3r.io.cases import CaseFolder, map_path
 from beam3r.io.image_files import image_files
 from beam3r.io.label_maps import label_map_files
+from beam3r.io.made_with import for_log
 from beam3r.machine import Machine
 from beam3r.progress import Progress
 from beam3r.weights import bundle_files
@@ -66,7 +67,7 @@ def _evaluate_case(folder: CaseFolder, request: EvaluationRequest, lone: bool, p
     map_folders = [case.dose_folder, case.noise_folder]
     if request.predicted is None:
         machine = request.machine or case.machine()
-        predict = predictions.from_engine(request.weights, request.device, machine)
+        predict: predictions.Predictor = predictions.FromEngine(request.weights, request.device, machine)
         model = weights_digest(request.weights), machine
     else:
         map_folders.append(predictions.find_folder(request.predicted, case, lone))
@@ -74,7 +75,10 @@ def _evaluate_case(folder: CaseFolder, request: EvaluationRequest, lone: bool, p
 
     def score() -> Outcome:
         with progress(len(case.beams)) as advance:
-            return Outcome(asdict(score_case(case, predict, options, advance)), "scored")
+            result = score_case(case, predict, options, advance)
+        if not isinstance(predict, predictions.FromEngine):
+            return Outcome(asdict(result), "scored")
+        return Outcome(asdict(replace(result, made_with=predict.made_with)), f"scored; {for_log(predict.made_with)}")
 
     if lone or request.json_path is None:
         return score()

@@ -42,7 +42,8 @@ def write_demo(
             matrix = calculator.influence(beams, progress=progress)
             beam_weights = _uniform_weights(matrix[np.flatnonzero(labels.values_zyx == TARGET)].toarray())
             write_plan(plan_path, beams, beam_weights.tolist())
-            dose = Image(ct.grid, (matrix @ beam_weights.astype(np.float32)).reshape(ct.grid.shape_zyx))
+            dose_gy = (matrix @ beam_weights.astype(np.float32)).reshape(ct.grid.shape_zyx)
+            dose = Image(ct.grid, dose_gy, made_with=calculator.made_with(beams))
             write_image(dose_path, dose)
             title = f"Demo: {PRESCRIPTION_GY:g} Gy of {particle}s"
             write_report(report_path, ct, dose, plan=read_plan(plan_path), labels=labels, names=NAMES, title=title)

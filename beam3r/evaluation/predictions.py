@@ -1,6 +1,7 @@
 """Where predicted maps come from."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +30,18 @@ def from_folder(folder: Path) -> Predictor:
     return lambda case, ct: (read_on_grid(map_path(folder, planned), ct.grid) for planned in case.beams)
 
 
-def from_engine(weights: Path | None = None, device: str | None = None, machine: Machine | None = None) -> Predictor:
-    def predict(case: Case, ct: Image) -> Iterator[np.ndarray]:
-        with naming(case.folder):
-            for patch in DoseCalculator(ct, machine=machine, weights=weights, device=device).patches(case.beams):
-                yield patch.expand(ct.grid)
+@dataclass
+class FromEngine:
+    """A predictor that computes the maps, and keeps what made the last case's."""
 
-    return predict
+    weights: Path | None = None
+    device: str | None = None
+    machine: Machine | None = None
+    made_with: dict[str, str] = field(default_factory=dict)
+
+    def __call__(self, case: Case, ct: Image) -> Iterator[np.ndarray]:
+        with naming(case.folder):
+            calculator = DoseCalculator(ct, machine=self.machine, weights=self.weights, device=self.device)
+            self.made_with = calculator.made_with(case.beams)
+            for patch in calculator.patches(case.beams):
+                yield patch.expand(ct.grid)

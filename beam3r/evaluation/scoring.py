@@ -47,6 +47,7 @@ class CaseResult:
     organ_labels: list[int]
     maps: dict[str, Scores]
     uncovered_percent: dict[str, float] = field(default_factory=dict)  # by label: the share beyond the CT's grid
+    made_with: dict[str, str] = field(default_factory=dict)  # if the maps were computed here
 
 
 def score_case(

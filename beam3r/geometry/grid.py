@@ -1,7 +1,8 @@
 """Voxel grids, and values on them. Grid owns every conversion between indices and millimetres."""
 
 import itertools
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -84,6 +85,7 @@ class Image:
 
     grid: Grid
     values_zyx: np.ndarray
+    made_with: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # if we made it; see io.made_with
 
     def __post_init__(self) -> None:
         if self.values_zyx.shape != self.grid.shape_zyx:

@@ -58,8 +58,10 @@ class StackWriter:
         return format_header(self._grid, np.dtype("<f4"), compressed_bytes, self._frames, self._notes)
 
 
-def write_patch(path: Path, grid: Grid, patch: Patch, frames: Literal[1] | None = None) -> None:
-    with StackWriter(path, grid, frames) as writer:
+def write_patch(
+    path: Path, grid: Grid, patch: Patch, frames: Literal[1] | None = None, notes: Mapping[str, str] | None = None
+) -> None:
+    with StackWriter(path, grid, frames, notes) as writer:
         writer.append(Runs.of(patch, grid))
 
 

@@ -12,7 +12,7 @@ import SimpleITK as sitk
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
-from beam3r.io import integrity, metaimage, nifti, nrrd
+from beam3r.io import integrity, made_with, metaimage, nifti, nrrd
 from beam3r.io.dicom import is_dicom, kind_of
 from beam3r.io.files import Staging, naming, require_file, writing
 
@@ -145,6 +145,8 @@ def to_sitk(image: Image) -> sitk.Image:
     result.SetSpacing(image.grid.spacing_xyz_mm)
     result.SetOrigin(image.grid.origin_xyz_mm)
     result.SetDirection(image.grid.direction)
+    for field, value in made_with.as_fields(image.made_with).items():
+        result.SetMetaData(field, value)
     return result
 
 
@@ -154,7 +156,8 @@ def from_sitk(image: sitk.Image) -> Image:
     integrity.require_scalar(image.GetNumberOfComponentsPerPixel())
     values_zyx = sitk.GetArrayFromImage(image)
     _check_values(values_zyx)
-    return Image(grid, values_zyx)
+    fields = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys() if key.startswith(made_with.PREFIX)}
+    return Image(grid, values_zyx, made_with=made_with.from_fields(fields))
 
 
 def grid_of(source: sitk.Image) -> Grid:

@@ -1,6 +1,7 @@
 """The dose-influence matrix: a row for each voxel in z, y, x order, and a column for each map."""
 
 import math
+import zipfile
 from array import array
 from pathlib import Path
 
@@ -55,7 +56,9 @@ class Columns:
             )
 
 
-def write_influence(path: Path, matrix: sparse.csc_array) -> None:
+def write_influence(path: Path, matrix: sparse.csc_array, comment: str) -> None:
     """For scipy.sparse.load_npz. Compressing it would take longer than computing it."""
-    with writing(path), path.open("wb") as file:
+    with writing(path), path.open("w+b") as file:
         sparse.save_npz(file, matrix, compressed=False)
+        with zipfile.ZipFile(file, "a") as archive, archive.open("made_with.npy", "w") as entry:
+            np.save(entry, comment)

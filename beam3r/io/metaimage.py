@@ -11,7 +11,7 @@ from isal import isal_zlib
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image, as_index
-from beam3r.io import integrity
+from beam3r.io import integrity, made_with
 from beam3r.io.integrity import parse_integers, parse_numbers
 
 ELEMENT_TYPES = {
@@ -66,7 +66,7 @@ def write(path: Path, image: Image) -> None:
     values = integrity.little_endian(image.values_zyx)
     body = isal_zlib.compress(values.data, 1)
     with path.open("wb") as file:
-        file.write(format_header(image.grid, values.dtype, len(body)))
+        file.write(format_header(image.grid, values.dtype, len(body), notes=made_with.as_fields(image.made_with)))
         file.write(body)
 
 
@@ -80,7 +80,8 @@ def read(path: Path, layered: bool) -> list[Image]:
     (slope,) = _numbers(fields, ("ElementToIntensityFunctionSlope",), np.ones(1))
     (intercept,) = _numbers(fields, ("ElementToIntensityFunctionOffset",), np.zeros(1))
     frames = integrity.rescaled(stored, slope, intercept).reshape(-1, *grid.shape_zyx, channels)
-    return [Image(grid, frame[..., channel]) for frame in frames for channel in range(channels)]
+    stated = made_with.from_fields(fields)
+    return [Image(grid, frame[..., channel], made_with=stated) for frame in frames for channel in range(channels)]
 
 
 def read_header(path: Path) -> tuple[dict[str, str], int]:

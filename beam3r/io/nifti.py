@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import RAS_SIGNS, Grid, Image, Index, as_index, as_vector
-from beam3r.io import integrity
+from beam3r.io import integrity, made_with
 
 HEADER_BYTES, FIRST_VOXEL_AT = 348, 352
 FIELDS = {
@@ -35,6 +35,7 @@ HEADER = np.dtype(FIELDS)  # type: ignore[call-overload]
 DATATYPES = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4", 1024: "i8", 1280: "u8"}
 METRES, MILLIMETRES, MICRONS = 1, 2, 3
 SCANNER_FRAME = 1
+COMMENT_CODE, EXTENSION_STEP, MOST_COMMENT_BYTES = 6, 16, 4096
 SAME_PLACE_MM = 0.5  # a qform's float32 quaternion is coarse near half a turn
 ROUNDING_RAD = 1e-3
 
@@ -51,12 +52,14 @@ def read(path: Path, layered: bool) -> list[Image]:
             raise InputError(f"datatype: expected one value a voxel, and a real one; got type {datatype}")
         if not 0 <= header["vox_offset"] < 2**31:
             raise InputError(f"vox_offset: expected a place in the file, got {header['vox_offset']}")
+        extensions = stream.read(min(max(int(header["vox_offset"]) - HEADER_BYTES, 0), MOST_COMMENT_BYTES))
         stream.seek(max(int(header["vox_offset"]), FIRST_VOXEL_AT))
         values = integrity.read_voxels(stream, layers * math.prod(sizes[:3]), np.dtype(order + DATATYPES[datatype]))
         stream.read(integrity.CHUNK_BYTES)  # reaches the checksum
     slope, intercept = np.nan_to_num([header["scl_slope"], header["scl_inter"]]).tolist()
     values = integrity.rescaled(values, slope, intercept) if slope else values
-    return [Image(grid, layer) for layer in values.reshape(layers, *grid.shape_zyx)]
+    stated = made_with.from_text(extensions[12:].rstrip(b"\0").decode("latin-1"))  # if the first one is ours
+    return [Image(grid, layer, made_with=stated) for layer in values.reshape(layers, *grid.shape_zyx)]
 
 
 def write(path: Path, image: Image) -> None:
@@ -66,16 +69,17 @@ def write(path: Path, image: Image) -> None:
         raise InputError(f"size: NIfTI cannot hold {longest:,} voxels along one axis")
     axes_ras, origin_ras_mm = RAS_SIGNS[:, None] * grid.axes, RAS_SIGNS * grid.origin_xyz_mm
     handedness = np.sign(np.linalg.det(axes_ras))
-    header = np.zeros((), HEADER)
+    header, extension = np.zeros((), HEADER), _extension(made_with.as_text(image.made_with))
     for field, value in {
         "sizeof_hdr": HEADER_BYTES,
         "dim": [3, *grid.shape_zyx[::-1], 1, 1, 1, 1],
         "datatype": next(number for number, code in DATATYPES.items() if code == values.dtype.str[1:]),
         "bitpix": 8 * values.itemsize,
         "pixdim": [handedness, *grid.spacing_xyz_mm, 0, 0, 0, 0],
-        "vox_offset": FIRST_VOXEL_AT,
+        "vox_offset": HEADER_BYTES + len(extension),
         "scl_slope": 1,
         "xyzt_units": MILLIMETRES,
+        "descrip": made_with.in_brief(image.made_with)[:79],
         "qform_code": SCANNER_FRAME,
         "sform_code": SCANNER_FRAME,
         "quatern": Rotation.from_matrix(axes_ras * [1, 1, handedness]).as_quat(canonical=True)[:3],
@@ -85,8 +89,16 @@ def write(path: Path, image: Image) -> None:
     }.items():
         header[field] = value
     with path.open("wb") as file, integrity.gzipping(file) if path.suffix == ".gz" else nullcontext(file) as stream:
-        stream.write(header.tobytes().ljust(FIRST_VOXEL_AT, b"\0"))
+        stream.write(header.tobytes() + extension)
         stream.writelines(plane.tobytes() for plane in values)
+
+
+def _extension(comment: str) -> bytes:
+    """The four bytes that say whether an extension follows; then its size, its code and its text."""
+    if not comment:
+        return bytes(4)
+    size = EXTENSION_STEP * math.ceil((8 + len(comment) + 1) / EXTENSION_STEP)
+    return np.array([1, size, COMMENT_CODE], "<i4").tobytes() + comment.encode().ljust(size - 8, b"\0")
 
 
 def _parse_header(data: bytes) -> tuple[np.void, str]:

@@ -11,7 +11,7 @@ from isal import igzip
 
 from beam3r.errors import InputError
 from beam3r.geometry.grid import RAS_SIGNS, Grid, Image, as_index
-from beam3r.io import integrity
+from beam3r.io import integrity, made_with
 from beam3r.io.integrity import mm_per_unit, parse_integers, parse_numbers
 
 TYPE_NAMES = {
@@ -59,7 +59,10 @@ def read(path: Path, layered: bool) -> list[Image]:
     layers = integrity.count_layers(grid.shape_zyx[::-1], [], components, layered)
     values = _read_values(path, header, math.prod(sizes)).reshape(sizes[::-1])
     values = np.moveaxis(values, [dimension - 1 - axis for axis in in_space], [-1, -2, -3])
-    return [Image(grid, layer) for layer in values.reshape(layers, *grid.shape_zyx)]
+    return [
+        Image(grid, layer, made_with=made_with.from_fields(header.notes))
+        for layer in values.reshape(layers, *grid.shape_zyx)
+    ]
 
 
 def read_header(path: Path) -> Header:
@@ -93,8 +96,10 @@ def write(path: Path, image: Image) -> None:
         "encoding": "gzip",
         "space origin": origin,
     }
+    lines = [f"{field}: {value}\n" for field, value in fields.items()]
+    lines += [f"{key}:={value}\n" for key, value in made_with.as_fields(image.made_with).items()]
     with path.open("wb") as file:
-        file.write("".join(["NRRD0004\n", *(f"{field}: {value}\n" for field, value in fields.items()), "\n"]).encode())
+        file.write("".join(["NRRD0004\n", *lines, "\n"]).encode())
         with integrity.gzipping(file) as stream:
             stream.writelines(plane.tobytes() for plane in values)
 

@@ -13,7 +13,8 @@ from pydicom.tag import Tag
 from pydicom.valuerep import format_number_as_ds
 
 from beam3r.errors import InputError
-from beam3r.geometry.grid import Grid, as_index, as_vector
+from beam3r.geometry.grid import Grid, Image, as_index, as_vector
+from beam3r.io import made_with
 from beam3r.io.dicom import parsing, read_dataset, read_pixels, required
 from beam3r.io.dicom_geometry import ROUNDING_MM, numbers, plane_axes
 from beam3r.io.dicom_series import Series
@@ -39,9 +40,9 @@ def require_frame(series: Series) -> None:
             raise InputError(f"{keyword}: missing from the series, so an RTDOSE could not refer to it")
 
 
-def write_rtdose(path: Path, dose_gy: np.ndarray, series: Series) -> None:
+def write_rtdose(path: Path, series: Series, image: Image) -> None:
     """Write values on the series' grid, in its study and frame of reference."""
-    if dose_gy.min() < 0:
+    if (dose_gy := image.values_zyx).min() < 0:
         raise InputError(f"voxels: an RTDOSE cannot hold negative dose, got {dose_gy.min():g} Gy")
     with parsing():
         dose = _identity(series.header)
@@ -55,7 +56,9 @@ def write_rtdose(path: Path, dose_gy: np.ndarray, series: Series) -> None:
     dose.GridFrameOffsetVector = _decimals((np.arange(grid.shape_zyx[0]) * grid.spacing_xyz_mm[2]).round(6))
 
     dose.DoseUnits, dose.DoseType, dose.DoseSummationType = "GY", "PHYSICAL", "PLAN"
-    dose.DoseComment = "Dose to medium. Research only, not for treatment"
+    dose.DoseComment = f"Dose to medium; {made_with.in_brief(image.made_with)}".rstrip("; ")[:64]
+    if image.made_with:
+        dose.ImageComments = made_with.as_text(image.made_with)
     dose.TissueHeterogeneityCorrection = "IMAGE"
     plan = Dataset()  # a PLAN dose must name an RT Plan, although ours came from JSON
     plan.ReferencedSOPClassUID, plan.ReferencedSOPInstanceUID = uid.RTPlanStorage, uid.generate_uid(None)
@@ -96,7 +99,10 @@ def read_rtdose(path: Path) -> RtDose:
         frames_gy *= step_gy
         grid, dose_gy, own_slices = _even_slices(dose, offsets_mm[order], frames_gy)
         summation = _code(dose, "DoseSummationType")
-        return RtDose(grid, dose_gy, Identity.of(dose), dose_type, summation, _beam_numbers(dose), own_slices)
+        stated = made_with.from_text(str(dose.get("ImageComments") or ""))
+        return RtDose(
+            grid, dose_gy, Identity.of(dose), dose_type, summation, _beam_numbers(dose), own_slices, made_with=stated
+        )
 
 
 def _code(dose: Dataset, keyword: str) -> str:

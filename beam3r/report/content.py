@@ -117,7 +117,7 @@ def _full_scale(
 
 
 def _inputs(study: Study, ct: bool) -> list[tuple[str, str, str]]:
-    """What each input is, its file and its size. Folders are left out, since they often carry a patient's name."""
+    """What each input is, its file, its size and what made it. Folders are left out: they often name a patient."""
     titles = {"image": "CT" if ct else "Image, not in HU", "dose": "Dose", "reference": "Reference"}
     rows = [(role, title, _size(image.grid)) for role, title in titles.items() if (image := getattr(study, role))]
     if study.label_map:
@@ -127,7 +127,13 @@ def _inputs(study: Study, ct: bool) -> list[tuple[str, str, str]]:
         kind = {"photon": "photon control point", "proton": "proton beamlet"}[study.plan[0].beam.particle]
         rows.append(("plan", "Plan", f"{len(study.plan):,} {kind}{'s' * (len(study.plan) > 1)}"))
     files = {role: path.name for role, path in study.files.items() if not path.is_dir()}
-    return [(title, files.get(role, ""), size) for role, title, size in rows]
+    origins = [
+        (f"{title}: {key}", "", value)
+        for role, title in titles.items()
+        if (image := getattr(study, role))
+        for key, value in image.made_with.items()
+    ]
+    return [(title, files.get(role, ""), size) for role, title, size in rows] + origins
 
 
 def _size(grid: Grid) -> str:

@@ -14,7 +14,7 @@ class FakeEngine:
     """A beam's dose is its gantry angle or energy times the image's first voxel, in the grid's second slice."""
 
     def __init__(self, particle):
-        self.particle = particle
+        self.particle, self.made_with = particle, {"machine": "fake"}
         self.computed = []
         self.open_generators = 0
         self.before_map = lambda number: None
