@@ -1,10 +1,10 @@
 """BEAM3R: a neural radiotherapy dose engine. Research software, not a medical device."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from beam3r.errors import InputError
 
+TYPE_CHECKING = False  # importing typing would put off the command line's handling of Ctrl-C
 if TYPE_CHECKING:
     from beam3r.api.calculator import DoseCalculator
     from beam3r.api.images import load_image, save_image

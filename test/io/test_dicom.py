@@ -51,7 +51,8 @@ def test_every_voxel_lies_where_the_standard_puts_it(tmp_path, seed):
 
 
 def test_it_agrees_with_itks_series_reader(tmp_path):
-    write_series(tmp_path, axes=Rotation.from_euler("xz", [0.2, 0.4]).as_matrix())
+    axes = Rotation.from_euler("xz", [0.2, 0.4]).as_matrix()
+    write_series(tmp_path, axes=axes, SpacingBetweenSlices=7)  # older ITK flips the series if this is negative
     theirs, ours = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(tmp_path)), beam3r.load_image(tmp_path)
     assert ours.IsSameImageGeometryAs(theirs, 1e-4, 1e-5)
     assert np.array_equal(sitk.GetArrayFromImage(ours), sitk.GetArrayFromImage(theirs))
