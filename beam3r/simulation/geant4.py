@@ -75,6 +75,13 @@ def _write_geometry(ct: Image, folder: Path) -> np.ndarray:
     return densities[index].reshape(ct.grid.shape_zyx)
 
 
+def _machine_arguments(machine: Machine) -> tuple[float, ...]:
+    """In the order of the driver's usage line."""
+    if isinstance(machine, Linac):
+        return machine.field_z_tesla, int(machine.upstream_air), machine.air_before_source_mm, 0, 0
+    return 0, int(machine.upstream_air), 0, machine.air_scatter_share, machine.upstream_wet_mm
+
+
 @contextmanager
 def monte_carlo(ct: Image, machine: Machine, transport: Transport, prefix: Path) -> Iterator[Simulate]:
     """Yield a function of a beam, a number of histories and a generator: dose to medium in the challenge's units.
@@ -83,7 +90,6 @@ def monte_carlo(ct: Image, machine: Machine, transport: Transport, prefix: Path)
     """
     prefix = prefix.resolve()
     program = build_driver(prefix)
-    field_tesla = machine.field_z_tesla if isinstance(machine, Linac) else 0
     data = {key: str(next(prefix.glob(f"share/Geant4/data/{stem}*"))) for key, stem in DATA_SETS.items()}
     centre_mm = ct.grid.to_mm((np.array(ct.grid.shape_zyx[::-1]) - 1) / 2).astype(np.float32)
     with tempfile.TemporaryDirectory() as name, (Path(name) / "log").open("w") as log:
@@ -91,7 +97,7 @@ def monte_carlo(ct: Image, machine: Machine, transport: Transport, prefix: Path)
         grams = _write_geometry(ct, folder) * np.prod(ct.grid.spacing_xyz_mm) / 1000
         gy_per_mev = (GY_PER_MEV_PER_GRAM / grams).astype(np.float32)
         process = subprocess.Popen(
-            [program, folder, machine.particle, transport, str(field_tesla)],
+            [program, folder, machine.particle, transport, *map(str, _machine_arguments(machine))],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.PIPE,

@@ -87,7 +87,7 @@ def test_a_bad_ct_fails_its_own_cases_only(tmp_path, monkeypatch, capfd):
 
 
 @needs_geant4
-@pytest.mark.parametrize("particle, histories, tolerance", [("proton", 6000, 0.03), ("photon", 400_000, 0.06)])
+@pytest.mark.parametrize("particle, histories, tolerance", [("proton", 6000, 0.03), ("photon", 1_000_000, 0.06)])
 def test_condensed_transport_gives_geant4s_depth_dose_through_lung_and_bone(aim, particle, histories, tolerance):
     hu = np.repeat([0, -750, 600, 0], [10, 15, 5, 30])[:, None] * np.ones((24, 1, 40), np.int16)
     ct, curves = Image(Grid(hu.shape, (2.0, 2.0, 2.0), (-39.0, -59.0, -23.0)), hu), []

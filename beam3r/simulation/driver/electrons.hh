@@ -1,26 +1,38 @@
-// Condensed-history electron transport on Geant4's stopping powers and transport cross sections.
+// Condensed-history electron and positron transport on Geant4's stopping powers and transport cross sections.
 // Steps are as coarse as the reference physics list's, because they shape its penumbra.
 #pragma once
-#include <G4Electron.hh>
-#include <G4UrbanMscModel.hh>
+#include <map>
 
-#include "photons.hh"
+#include "electron_collisions.hh"
+#include "electron_medium.hh"
 
 class Electrons {
  public:
   Electrons(Phantom& phantom, const Photons& photons, double fieldTesla)
       : phantom(phantom), photons(photons), bend(fieldTesla * tesla * c_light) {
-    for (size_t c = 0; c < phantom.compositions.size(); c++) media.push_back(tabulate(c));
+    // The stopping power per gram falls with density, so one composition needs several media.
+    std::map<std::pair<int, int>, std::vector<size_t>> alike;
+    for (size_t t = 0; t < phantom.tissues.size(); t++) {
+      auto [composition, density] = phantom.tissues[t];
+      alike[{composition, std::floor(std::log(density) / kDensityBin)}].push_back(t);
+    }
+    mediumOf.resize(phantom.tissues.size());
+    for (auto& [key, tissues] : alike) {
+      auto material = phantom.newMaterial(phantom.tissues[tissues[tissues.size() / 2]]);
+      for (size_t t : tissues) mediumOf[t] = media.size();
+      media.push_back({ElectronMedium(material, G4Electron::Electron(), bremsstrahlung),
+                       ElectronMedium(material, G4Positron::Positron(), bremsstrahlung)});
+    }
   }
 
   void transport(Flight flight, int charge) const {
     auto& [p, d, energy] = flight;
-    double toKnockOn = exponential(), scatterLimit = DBL_MAX;
+    double toCollision = exponential(), scatterLimit = DBL_MAX;
     long voxel = phantom.voxelAt(p);
     for (bool onFace = false; voxel >= 0;) {
-      auto [composition, density] = phantom.tissue(voxel);
-      auto& medium = media[composition];
-      auto [massRange, massFreePath, knockOnRate, radiated] = medium.byEnergy(energy);
+      double density = phantom.tissue(voxel).density;
+      auto& medium = media[mediumOf[phantom.tissueAt[voxel]]][charge > 0];
+      auto [massRange, massFreePath, collisionRate, stopping] = medium.byEnergy(energy);
       double range = massRange / density, freePath = massFreePath / density;
       if (energy < 10 * keV || (!onFace && range < phantom.toNearestFace(p))) break;
 
@@ -28,38 +40,45 @@ class Electrons {
       double power = 1 + range / freePath, reach = range / power;
       if (onFace) scatterLimit = 0.2 * std::max(range, freePath);
       double path = range < mm ? range : 0.8 * range + 0.2 * mm * (2 - mm / range);
-      double knockOnPath = toKnockOn / (knockOnRate * density + 1e-12);
-      path = std::min({path, scatterLimit, knockOnPath});
-      double length = reach * (1 - std::pow(float(std::max(1 - path / range, 0.)), float(power)));
+      double collisionPath = toCollision / (collisionRate * density + 1e-12);
+      path = std::min({path, scatterLimit, collisionPath});
+      double length = reach * oneLessPower(path / range, power);
 
-      double curvature = -charge * bend / std::sqrt(energy * (energy + 2 * electron_mass_c2));
-      double toFace = phantom.toNextVoxel(p, d), arcLimit = 0.6 / (std::abs(curvature) + 1e-12);
-      double lead = curvature * std::min({length, toFace, arcLimit}) / 2;  // a chord points half-way round its arc
-      turn(d, lead);
-      toFace = phantom.toNextVoxel(p, d);
+      double toFace = phantom.toNextVoxel(p, d), arcLimit = DBL_MAX, curvature = 0, lead = 0;
+      if (bend != 0) {
+        curvature = -charge * bend / std::sqrt(energy * (energy + 2 * electron_mass_c2));
+        arcLimit = 0.6 / std::abs(curvature);
+        lead = curvature * std::min({length, toFace, arcLimit}) / 2;  // a chord points half-way round its arc
+        turn(d, lead);
+        toFace = phantom.toNextVoxel(p, d);
+      }
       double allowed = std::min(toFace, arcLimit);
       onFace = toFace <= std::min(length, arcLimit);
       if (allowed < length) {
         length = allowed;
-        path = -range * std::expm1(std::log1p(-length / reach) / power);
+        path = range * oneLessPower(length / reach, 1 / power);
       }
       p += length * d;
-      turn(d, curvature * length - lead);
+      if (bend != 0) turn(d, curvature * length - lead);
 
-      double left = std::min(energy, path < range ? medium.energyAt(massRange - path * density)[0] : 0);
-      if (path < 0.02 * range) left = energy - path * density * medium.stopping(energy)[0];
-      phantom.score(voxel, (energy - left) * (1 - radiated));
-      if (uniform() * 20 * keV < (energy - left) * radiated) radiate(flight, (energy - left) * radiated);
-      energy = left;
+      double left = path < 0.02 * range ? energy - path * density * stopping
+                    : path < range      ? std::min(energy, medium.energyAt(massRange - path * density)[0])
+                                        : 0;
+      phantom.score(voxel, energy - left);
+      double before = std::exchange(energy, left);
       voxel = phantom.voxelAt(p);
       if (energy <= 0 || voxel < 0) break;
 
       auto side = sideways(d);
       if (!onFace) p += std::min(0.73 * std::sqrt(std::max(path * path - length * length, 0.)),
                                  0.99 * phantom.toNearestFace(p)) * side;
-      d = deflect(d, scatteringCosine(std::pow(float(1 - path / range), float(power - 1))), side);
-      toKnockOn -= path * knockOnRate * density;
-      if (path >= knockOnPath) knockOn(flight, medium.cut), toKnockOn = exponential();
+      // What is left of the direction is the slope of that depth.
+      double meanCosine = std::min((1 - length / reach) / (1 - path / range), 1 - 1e-12);
+      d = deflect(d, medium.scattering.cosine(path * density, before, energy, meanCosine), side);
+      toCollision -= path * collisionRate * density;
+      if (path < collisionPath) continue;
+      toCollision = exponential();
+      if (!collide(flight, charge, medium, collisionRate)) return;
     }
     if (voxel < 0) return;
     phantom.score(voxel, energy);
@@ -70,41 +89,26 @@ class Electrons {
   }
 
  private:
-  struct Medium {
-    double cut;
-    Curves<4> byEnergy;  // at unit density: range, transport free path, knock-on rate; and the share radiated
-    Curves<1> stopping, energyAt;
-  };
-  static constexpr double kTop = 6.5 * MeV;
+  static constexpr double kDensityBin = 0.1;  // in the logarithm
 
-  Medium tabulate(int composition) const {
-    G4EmCalculator calculator;
-    static auto scattering = new G4UrbanMscModel;
-    auto material = phantom.compositions[composition];
-    auto electron = G4Electron::Electron();
-    double density = phantom.nominalDensity(composition);
-    Medium medium{density < 0.5 ? 80 * keV : 280 * keV};
-    auto radiative = [&](double e) { return calculator.ComputeDEDX(e, electron, "eBrem", material) / density; };
-    medium.stopping = Curves<1>(kTop, [&](double e) {
-      e = std::max(e, keV);
-      return std::array{calculator.ComputeDEDX(e, electron, "eIoni", material, medium.cut) / density + radiative(e)};
-    });
-    double range = 0, previous = 0;
-    medium.byEnergy = Curves<4>(kTop, [&](double e) {
-      range += (e - previous) / medium.stopping((e + previous) / 2)[0];
-      previous = e;
-      e = std::max(e, keV);
-      return std::array{
-          range, density / scattering->CrossSectionPerVolume(material, electron, e),
-          calculator.ComputeCrossSectionPerVolume(e, electron, "eIoni", material, medium.cut) / density,
-          radiative(e) / medium.stopping(e)[0]};
-    });
-    medium.energyAt = Curves<1>(range, [&](double wanted) {
-      double low = 0, high = kTop;
-      for (int i = 0; i < 30; i++) (medium.byEnergy((low + high) / 2)[0] < wanted ? low : high) = (low + high) / 2;
-      return std::array{low};
-    });
-    return medium;
+  // False if the particle is gone. Nothing happens for the share of `drawnRate` that it lost while it slowed.
+  bool collide(Flight& flight, int charge, const ElectronMedium& medium, double drawnRate) const {
+    auto [knockOnRate, radiationRate, annihilationRate] = medium.collisions(flight.energy);
+    double pick = uniform() * std::max(drawnRate, knockOnRate + radiationRate + annihilationRate);
+    if (pick < knockOnRate) {
+      if (auto electron = knockOn(flight, charge, medium.cut)) transport(*electron, -1);
+    } else if (pick < knockOnRate + radiationRate) {
+      if (flight.energy > Bremsstrahlung::kSoftest) photons.transport(bremsstrahlung.emit(flight));
+    } else if (pick < knockOnRate + radiationRate + annihilationRate) {
+      for (auto& photon : annihilateInFlight(flight)) photons.transport(photon);
+      return false;
+    }
+    return true;
+  }
+
+  static double oneLessPower(double x, double power) {  // 1 - (1 - x)^power, precise for small x too
+    if (x * (1 + power) > 0.1) return 1 - std::pow(float(std::max(1 - x, 0.)), float(power));
+    return power * x * (1 + (1 - power) * x / 2 * (1 + (2 - power) * x * (1. / 3) * (1 + (3 - power) * x / 4)));
   }
 
   static void turn(G4ThreeVector& d, double angle) {  // about z; a Cayley rotation, true to third order
@@ -112,44 +116,10 @@ class Electrons {
     d.set(cosine * d.x() - sine * d.y(), sine * d.x() + cosine * d.y(), d.z());
   }
 
-  // A diffusive core and a single-scattering tail, both with the given mean cosine.
-  static double scatteringCosine(double mean) {
-    if (mean < 0.02) return 2 * uniform() - 1;
-    if (mean > 1 - 1e-7) return 1;
-    if (uniform() < 0.3) {  // Henyey-Greenstein
-      double ratio = (1 - mean * mean) / (1 - mean + 2 * mean * uniform());
-      return (1 + mean * mean - ratio * ratio) / (2 * mean);
-    }
-    double square = mean * mean;  // von Mises-Fisher, with Jedynak's inverse of the Langevin function
-    double focus = mean * (3 - 2.6 * mean + 0.7 * square) / ((1 - mean) * (1 + 0.1 * mean)), u = uniform();
-    return 1 + std::log(float(u + (1 - u) * (focus < 8 ? std::exp(float(-2 * focus)) : 0))) / focus;
-  }
-
-  void knockOn(Flight& flight, double cut) const {  // Moller scattering
-    double energy = flight.energy, lowest = cut / energy, gamma = 1 + energy / electron_mass_c2, share;
-    if (lowest >= 0.5) return;
-    double exchange = (2 * gamma - 1) / (gamma * gamma), odds;
-    do {
-      share = 1 / (2 + uniform() * (1 / lowest - 2));
-      odds = share / (1 - share);
-    } while (2.25 * uniform() > 1 + odds * odds + (1 - exchange) * share * share - exchange * odds);
-    auto cosine = [&](double part) {
-      return std::sqrt(part * (energy + 2 * electron_mass_c2) / (part * energy + 2 * electron_mass_c2));
-    };
-    auto side = sideways(flight.d);
-    transport({flight.p, deflect(flight.d, cosine(share), side), share * energy}, -1);
-    flight.d = deflect(flight.d, cosine(1 - share), -side);
-    flight.energy *= 1 - share;
-  }
-
-  // Called with probability meanLoss / 20 keV. The energy spectrum falls linearly to the electron's energy.
-  void radiate(const Flight& flight, double meanLoss) const {
-    double energy = std::max(flight.energy * (1 - std::sqrt(uniform())), 20 * keV);
-    if (uniform() * energy < std::max(meanLoss, 20 * keV)) photons.transport({flight.p, flight.d, energy});
-  }
-
   Phantom& phantom;
   const Photons& photons;
   double bend;
-  std::vector<Medium> media;
+  Bremsstrahlung bremsstrahlung{phantom.compositions[phantom.compositions.size() / 2]};
+  std::vector<std::array<ElectronMedium, 2>> media;  // for electrons and positrons
+  std::vector<uint16_t> mediumOf;                    // each tissue
 };

@@ -24,7 +24,8 @@ struct Outcome {
 
 class Collisions {
  public:
-  static constexpr double kTop = 240 * MeV;
+  static constexpr double kTop = 301.056 * MeV;  // 250 MeV and its spread
+  static constexpr int kSteps = 224;
 
   explicit Collisions(const G4ParticleDefinition* kind) : kind(kind) {}
 
@@ -56,7 +57,7 @@ class Collisions {
     auto [entry, isNew] = perAtom.try_emplace(element);
     auto store = G4HadronicProcessStore::Instance();
     if (isNew)
-      entry->second = Curves<2>(kTop, [&](double energy) {
+      entry->second = Curves<2>(kTop, kSteps, [&](double energy) {
         return std::array{store->GetElasticCrossSectionPerAtom(kind, energy, element, material),
                           store->GetInelasticCrossSectionPerAtom(kind, energy, element, material)};
       });

@@ -1,4 +1,4 @@
-// The voxel grid, its tissues and the energy scored in it. The grid is centred on the origin, in vacuum.
+// The voxel grid, its tissues and the energy scored in it. The grid is centred on the origin.
 #pragma once
 #include <G4Material.hh>
 #include <G4NistManager.hh>
@@ -72,6 +72,17 @@ struct Phantom {
   }
   double nominalDensity(int composition) const { return compositions[composition]->GetDensity() / (g / cm3); }
 
+  G4Material* newMaterial(const Tissue& tissue) const {
+    auto base = compositions[tissue.composition];
+    int elements = base->GetNumberOfElements();
+    auto name = "m" + std::to_string(G4Material::GetNumberOfMaterials());
+    auto material = new G4Material(name, tissue.density * g / cm3, elements);
+    for (int e = 0; e < elements; e++)
+      material->AddElement(const_cast<G4Element*>(base->GetElement(e)), base->GetFractionVector()[e]);
+    material->GetIonisation()->SetMeanExcitationEnergy(base->GetIonisation()->GetMeanExcitationEnergy());
+    return material;
+  }
+
   // -1 outside the grid.
   long voxelAt(const G4ThreeVector& p) const {
     double i = index(p, 0), j = index(p, 1), k = index(p, 2);
@@ -99,11 +110,22 @@ struct Phantom {
     return nearest;
   }
 
-  G4ThreeVector entryPoint(const G4ThreeVector& p, const G4ThreeVector& d) const {
+  // The length that carries a particle to the grid, if it is to meet it at all.
+  double toGrid(const G4ThreeVector& p, const G4ThreeVector& d) const {
     double length = 0;
     for (int a = 0; a < 3; a++)
       if (d[a] != 0) length = std::max(length, (-std::copysign(count[a] * spacing[a] / 2, d[a]) - p[a]) / d[a]);
-    return p + (length + kNudge) * d;
+    return length;
+  }
+  G4ThreeVector entryPoint(const G4ThreeVector& p, const G4ThreeVector& d) const {
+    return p + (toGrid(p, d) + kNudge) * d;
+  }
+
+  // Whether a particle has left all of the grid behind it.
+  bool isBehind(const G4ThreeVector& p, const G4ThreeVector& d) const {
+    double reach = 0;
+    for (int a = 0; a < 3; a++) reach += std::abs(d[a]) * count[a] * spacing[a] / 2;
+    return p.dot(d) > reach;
   }
 
   static constexpr double kNudge = 1e-4 * mm;

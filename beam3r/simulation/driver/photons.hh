@@ -16,21 +16,35 @@ class Photons {
  public:
   std::function<void(const Flight&, int charge)> release;
 
-  explicit Photons(Phantom& phantom)
-      : phantom(phantom), perDensity(phantom.compositions.size() * kBins), majorant(kBins) {
+  static constexpr double kTop = 20 * MeV;
+  using Cumulative = std::array<float, 3>;  // Compton, then with photoelectric, then with pair
+
+  static int bin(double energy) { return std::clamp(int(std::log(energy / kLowest) * kBinsPerLog), 0, kBins - 1); }
+
+  // Per mm at unit density, in each bin.
+  static std::vector<Cumulative> attenuation(const G4Material* material) {
     G4EmCalculator calculator;
-    for (size_t c = 0; c < phantom.compositions.size(); c++)
-      for (int b = 0; b < kBins; b++) {
-        double energy = kLowest * std::exp((b + .5) / kBinsPerLog), sum = 0;
-        int slot = 0;
-        for (auto process : {"compt", "phot", "conv"}) {
-          sum += calculator.ComputeCrossSectionPerVolume(energy, G4Gamma::Gamma(), process, phantom.compositions[c]);
-          perDensity[c * kBins + b][slot++] = sum / phantom.nominalDensity(c);
-        }
+    std::vector<Cumulative> table(kBins);
+    for (int b = 0; b < kBins; b++) {
+      double energy = kLowest * std::exp((b + .5) / kBinsPerLog), sum = 0;
+      int slot = 0;
+      for (auto process : {"compt", "phot", "conv"}) {
+        sum += calculator.ComputeCrossSectionPerVolume(energy, G4Gamma::Gamma(), process, material);
+        table[b][slot++] = sum / (material->GetDensity() / (g / cm3));
       }
+    }
+    return table;
+  }
+
+  explicit Photons(Phantom& phantom)
+      : phantom(phantom), compositions(phantom.compositions.size()), perDensity(kBins * compositions), majorant(kBins) {
+    for (size_t c = 0; c < compositions; c++) {
+      auto table = attenuation(phantom.compositions[c]);
+      for (int b = 0; b < kBins; b++) perDensity[b * compositions + c] = table[b];
+    }
     for (auto& tissue : phantom.tissues)
       for (int b = 0; b < kBins; b++)
-        majorant[b] = std::max(majorant[b], perDensity[tissue.composition * kBins + b][2] * tissue.density);
+        majorant[b] = std::max(majorant[b], perDensity[b * compositions + tissue.composition][2] * tissue.density);
   }
 
   void transport(Flight photon) const {
@@ -41,9 +55,9 @@ class Photons {
       if (voxel < 0) return;
       double draw = uniform() * majorant[b];
       auto& densest = phantom.densestNear(p);  // 5 % allows for lighter tissue that attenuates more per gram
-      if (draw >= 1.05 * densest.density * perDensity[densest.composition * kBins + b][2]) continue;
+      if (draw >= 1.05 * densest.density * perDensity[b * compositions + densest.composition][2]) continue;
       auto& tissue = phantom.tissue(voxel);
-      auto& cumulative = perDensity[tissue.composition * kBins + b];
+      auto& cumulative = perDensity[b * compositions + tissue.composition];
       double pick = draw / tissue.density;
       if (pick >= cumulative[2]) continue;
       auto electron = [&](G4ThreeVector direction, double kinetic) {  // short tracks stay in their voxel
@@ -71,10 +85,10 @@ class Photons {
   }
 
  private:
-  static constexpr int kBins = 1400;
+  static constexpr int kBins = 1521;
   static constexpr double kLowest = 10 * keV, kBinsPerLog = 200;
-  static int bin(double energy) { return std::clamp(int(std::log(energy / kLowest) * kBinsPerLog), 0, kBins - 1); }
   Phantom& phantom;
-  std::vector<std::array<double, 3>> perDensity;  // cumulative: Compton, photoelectric, pair
+  size_t compositions;
+  std::vector<Cumulative> perDensity;  // a bin's compositions lie together, for the cache
   std::vector<double> majorant;
 };

@@ -45,17 +45,20 @@ inline G4ThreeVector deflect(const G4ThreeVector& d, double cosine, const G4Thre
 inline G4ThreeVector deflect(const G4ThreeVector& d, double cosine) { return deflect(d, cosine, sideways(d)); }
 
 // N functions of x on [0, top], interpolated linearly in the square root of x.
-template <size_t N>
+template <size_t N, class Stored = double>
 class Curves {
  public:
   using Row = std::array<double, N>;
   Curves() = default;
   template <class Function>
-  Curves(double top, Function function) : scale(kSteps / std::sqrt(top)) {
-    for (int i = 0; i <= kSteps + 1; i++) rows.push_back(function(std::pow(std::max(double(i), .5) / scale, 2)));
+  Curves(double top, int steps, Function function) : steps(steps), scale(steps / std::sqrt(top)) {
+    for (int i = 0; i <= steps + 1; i++) {
+      Row row = function(std::pow(std::max(double(i), .5) / scale, 2));
+      std::copy(row.begin(), row.end(), rows.emplace_back().begin());
+    }
   }
   Row operator()(double x) const {
-    double position = std::min(std::sqrt(x) * scale, double(kSteps));
+    double position = std::min(std::sqrt(x) * scale, double(steps));
     int i = position;
     Row row;
     for (size_t n = 0; n < N; n++) row[n] = rows[i][n] + (position - i) * (rows[i + 1][n] - rows[i][n]);
@@ -63,7 +66,7 @@ class Curves {
   }
 
  private:
-  static constexpr int kSteps = 200;
+  int steps;
   double scale;
-  std::vector<Row> rows;
+  std::vector<std::array<Stored, N>> rows;
 };

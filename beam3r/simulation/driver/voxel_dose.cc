@@ -1,6 +1,7 @@
 // Scores energy deposit on a voxel grid, driven by beam3r/simulation/geant4.py.
 //
-// usage: voxel_dose DIR photon|proton geant4|condensed FIELD_Z_TESLA
+// usage: voxel_dose DIR photon|proton geant4|condensed FIELD_Z_TESLA AIR AIR_BEFORE_SOURCE_MM AIR_SCATTER_SHARE WET_MM
+//   AIR               1 or 0; see Upstream for this and what follows it
 //   DIR/geometry.txt  nx ny nz sx sy sz, the compositions, then the (composition, density) tissues
 //   DIR/tissue.u16    tissue index per voxel, x fastest
 //   stdin             batches: an int64 count and an int64 seed, then float32 rows x y z dx dy dz E (mm, MeV)
@@ -16,11 +17,13 @@
 
 #include "electrons.hh"
 #include "hadrons.hh"
+#include "upstream.hh"
 #include "world.hh"
 
 struct Source : G4VUserPrimaryGeneratorAction {
   static constexpr int kRowsPerEvent = 50;
-  std::function<void(const Flight&)> launch;
+  std::function<void(Flight)> launch;
+  double topEnergy = 0;
   int64_t rowsLeft = 0;
   G4Event* event = nullptr;
 
@@ -33,6 +36,8 @@ struct Source : G4VUserPrimaryGeneratorAction {
     for (; most > 0 && rowsLeft > 0; most--, rowsLeft--) {
       float r[7];
       if (fread_unlocked(r, 4, 7, stdin) != 7) _Exit(2);
+      if (!(r[6] <= topEnergy))
+        fprintf(stderr, "a primary has %g MeV; the tables end at %g MeV\n", r[6], topEnergy), _Exit(2);
       launch({G4ThreeVector(r[0], r[1], r[2]), G4ThreeVector(r[3], r[4], r[5]).unit(), r[6]});
     }
   }
@@ -47,9 +52,13 @@ struct Source : G4VUserPrimaryGeneratorAction {
   }
 };
 
-static void connectPhotons(Source* source, Phantom& phantom, bool tracked, double fieldTesla) {
+static void connectPhotons(Source* source, Phantom& phantom, const Upstream& upstream, bool tracked,
+                           double fieldTesla) {
   auto photons = new Photons(phantom);
-  source->launch = [=, &phantom](Flight f) { photons->transport({phantom.entryPoint(f.p, f.d), f.d, f.energy}); };
+  source->topEnergy = Photons::kTop;
+  source->launch = [photons, approach = PhotonApproach(phantom, upstream), &phantom](Flight f) {
+    if (approach.arrives(f)) photons->transport({phantom.entryPoint(f.p, f.d), f.d, f.energy});
+  };
   if (tracked) {
     photons->release = [=](const Flight& flight, int charge) {
       source->handToGeant4(flight, charge > 0 ? (G4ParticleDefinition*)G4Positron::Positron() : G4Electron::Electron());
@@ -60,24 +69,25 @@ static void connectPhotons(Source* source, Phantom& phantom, bool tracked, doubl
   }
 }
 
-static void connectProtons(Source* source, Phantom& phantom, bool tracked) {
-  if (tracked) {
-    source->launch = [=](const Flight& flight) { source->handToGeant4(flight, G4Proton::Proton()); };
-  } else {
-    source->launch = [hadrons = new Hadrons(phantom), &phantom](const Flight& f) {
-      hadrons->transport({phantom.entryPoint(f.p, f.d), f.d, f.energy}, G4Proton::Proton());
-    };
-  }
+static void connectProtons(Source* source, Phantom& phantom, const Upstream& upstream, bool tracked) {
+  auto hadrons = tracked ? nullptr : new Hadrons(phantom);
+  source->topEnergy = Collisions::kTop;
+  source->launch = [=, approach = ProtonApproach(phantom, upstream), &phantom](Flight f) {
+    if (!approach.arrives(f)) return;
+    if (tracked) source->handToGeant4(f, G4Proton::Proton());
+    else hadrons->transport({phantom.entryPoint(f.p, f.d), f.d, f.energy}, G4Proton::Proton());
+  };
 }
 
 int main(int argc, char** argv) {
-  if (argc != 5) return fprintf(stderr, "see the head of voxel_dose.cc for usage\n"), 2;
+  if (argc != 9) return fprintf(stderr, "see the head of voxel_dose.cc for usage\n"), 2;
   std::string folder = argv[1], particle = argv[2];
   bool tracked = std::string(argv[3]) == "geant4";
   double fieldTesla = atof(argv[4]);
 
   auto run = new G4RunManager;
   Phantom phantom(folder);
+  Upstream upstream{atoi(argv[5]) != 0, atof(argv[6]), atof(argv[7]), atof(argv[8])};
   auto world = new World(phantom, fieldTesla, tracked);
   run->SetUserInitialization(world);
   auto physics = G4PhysListFactory(0).GetReferencePhysList("QGSP_BIC_EMV");
@@ -89,8 +99,8 @@ int main(int argc, char** argv) {
   run->SetUserAction(new Scorer(phantom, *world));
   run->Initialize();
   run->BeamOn(0);
-  if (particle == "photon") connectPhotons(source, phantom, tracked, fieldTesla);
-  else connectProtons(source, phantom, tracked);
+  if (particle == "photon") connectPhotons(source, phantom, upstream, tracked, fieldTesla);
+  else connectProtons(source, phantom, upstream, tracked);
 
   for (int64_t header[2]; fread(header, 8, 2, stdin) == 2;) {
     source->rowsLeft = header[0];

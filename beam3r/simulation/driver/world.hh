@@ -23,15 +23,7 @@ struct Voxels : G4VNestedParameterisation {
   std::vector<G4Material*> materials;
 
   explicit Voxels(const Phantom& phantom) : phantom(phantom) {
-    for (auto& tissue : phantom.tissues) {
-      auto base = phantom.compositions[tissue.composition];
-      int elements = base->GetNumberOfElements();
-      auto material = new G4Material("m" + std::to_string(materials.size()), tissue.density * g / cm3, elements);
-      for (int e = 0; e < elements; e++)
-        material->AddElement(const_cast<G4Element*>(base->GetElement(e)), base->GetFractionVector()[e]);
-      material->GetIonisation()->SetMeanExcitationEnergy(base->GetIonisation()->GetMeanExcitationEnergy());
-      materials.push_back(material);
-    }
+    for (auto& tissue : phantom.tissues) materials.push_back(phantom.newMaterial(tissue));
   }
   G4Material* ComputeMaterial(G4VPhysicalVolume*, const G4int k, const G4VTouchable* parent) override {
     if (!parent) return materials[0];
@@ -61,7 +53,7 @@ struct World : G4VUserDetectorConstruction {
     };
     auto [nx, ny, nz] = phantom.count;
     auto [sx, sy, sz] = phantom.spacing;
-    auto world = box("world", 4 * m, 4 * m, 4 * m), grid = box("grid", nx * sx, ny * sy, nz * sz);
+    auto world = box("world", 40 * m, 40 * m, 40 * m), grid = box("grid", nx * sx, ny * sy, nz * sz);
     new G4PVPlacement(nullptr, {}, grid, "grid", world, false, 0);
     if (tracked) {
       auto row = box("row", nx * sx, sy, nz * sz), column = box("column", sx, sy, nz * sz);
