@@ -35,7 +35,7 @@ def simulate(
     machine: MachineName = None,
     transport: Annotated[TransportName, typer.Option(help="What moves charged particles.")] = TransportName.GEANT4,
     variants: Annotated[int, typer.Option(min=1, help="Cases for each CT.")] = 1,
-    phantoms: Annotated[int, typer.Option(min=0, help="Water and slab cases, in turn.")] = 0,
+    phantoms: Annotated[int, typer.Option(min=0, help="Blocks, heads, limbs, air gaps and metal.")] = 0,
     maps: Annotated[int, typer.Option(min=1, help="Beams in each case.")] = 10,
     alter: Annotated[bool, typer.Option(help="Warp each CT and vary its tissues, as training wants.")] = True,
     fields: Annotated[

@@ -7,13 +7,23 @@ from scipy.spatial.transform import Rotation
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image, as_index, as_vector
 from beam3r.nets.config import VOXEL_XYZ_MM
-from beam3r.physics.tissue import AIR_HU, fill_slices
+from beam3r.physics.tissue import AIR_HU, MAX_HU, fill_slices
 from beam3r.plan.beams import Particle
+from beam3r.simulation import sketches
 
 LENGTH_MM: dict[Particle, float] = {"photon": 260.0, "proton": 132.0}
 MAX_WIDTH_MM = 480.0
 SKIN_HU = -500
 REDRAWN_GAS_HU = -824  # the challenge's value for abdominal gas
+# Each with the width and height of its image, and how far from its middle the stretch may lie along z, in mm.
+SKETCHES = (
+    (sketches.head, (230, 280), 45),
+    (sketches.limbs, (400, 260), 40),
+    (sketches.gaps, (MAX_WIDTH_MM, 370), 40),
+    (sketches.hips, (430, 290), 40),
+)
+BLOCK_KINDS = 2
+MASKED_SHARE = 0.75  # of the sketches; the others keep their air
 
 
 def outline(hu_zyx: np.ndarray) -> np.ndarray:
@@ -72,7 +82,22 @@ def _alter_tissues(hu: np.ndarray, body: np.ndarray, grid: Grid, rng: np.random.
         hu[body & (sum((offset / radius) ** 2 for offset, radius in zip(offsets, radii, strict=True)) < 1)] = value_hu
 
 
-def phantom(particle: Particle, rng: np.random.Generator, slabs: bool) -> Image:
+def phantom(particle: Particle, rng: np.random.Generator, variant: int) -> Image:
+    """In turn: a uniform block, one with plates, a head, limbs, a chest among air gaps, and hips with metal."""
+    kind = variant % (BLOCK_KINDS + len(SKETCHES))
+    if kind < BLOCK_KINDS:
+        return _block(particle, rng, slabs=kind == 1)
+    draw, size_xy_mm, shift_mm = SKETCHES[kind - BLOCK_KINDS]
+    grid = _centred_grid(np.array([*size_xy_mm, LENGTH_MM[particle]]), particle)
+    canvas = sketches.Canvas(grid, rng.uniform(-shift_mm, shift_mm), rng)
+    draw(canvas, rng)
+    body = fill_slices(canvas.hu > sketches.GAS_HU + 10)
+    hu = (canvas.hu + body * rng.normal(0, rng.uniform(0, 15), grid.shape_zyx)).clip(sketches.GAS_HU, MAX_HU)
+    masked = draw is not sketches.gaps and rng.random() < MASKED_SHARE
+    return Image(grid, np.rint(np.where(body, hu, AIR_HU) if masked else hu).astype(np.int16))
+
+
+def _block(particle: Particle, rng: np.random.Generator, slabs: bool) -> Image:
     """A block of 0 HU that fills its grid; with `slabs`, crossed by plates of lung, fat, bone and gas."""
     grid = _centred_grid(np.array([*rng.uniform(260, 340, 2), LENGTH_MM[particle]]), particle)
     hu = np.zeros(grid.shape_zyx, np.int16)

@@ -97,7 +97,7 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
             with naming(ct_path):
                 ct = patient_variant(source, particle, rng, masked, drawing.altered)
         else:
-            ct = phantom(particle, rng, slabs=variant % 2 == 1)
+            ct = phantom(particle, rng, variant)
         beams = draw_beams(ct, drawing.machine, drawing.maps, drawing.fields, rng)
         machine = drawing.machine
         if drawing.any_linac and isinstance(machine, Linac):
