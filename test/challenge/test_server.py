@@ -97,7 +97,8 @@ def test_overlapping_calls_run_in_turn_while_health_still_answers(platform, make
     assert validate(root, platform.output) == [10, 20]
 
 
-def test_200_jobs_leak_no_memory_files_or_threads(platform, make_input):
+def test_200_jobs_leak_no_memory_files_or_threads(platform, make_input, caplog):
+    caplog.set_level("WARNING", "beam3r")  # or pytest would keep the records of each job
     good, bad = make_input(ONE_MAP), make_input(ONE_MAP, hu=-1000)
 
     def in_use_after(jobs):
@@ -107,7 +108,7 @@ def test_200_jobs_leak_no_memory_files_or_threads(platform, make_input):
         return sys.getallocatedblocks(), len(list(Path("/dev/fd").iterdir())), threading.active_count()
 
     before, after = in_use_after(8), in_use_after(200)
-    assert after[0] - before[0] < 200 * 20  # pytest keeps each job's log record, which is a few objects
+    assert after[0] - before[0] < 200 * 10
     assert after[1] <= before[1]
     assert after[2] <= before[2]
 

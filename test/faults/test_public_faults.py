@@ -236,7 +236,7 @@ def test_what_is_not_modelled_is_refused_by_name(read, level, particle, key, val
     [
         ("proton", {"rangeShifter": {"ID": 0, "eqThickness": 0}, "patient_position": "HFP", "particle": "protons"}),
         ("photon", {"wedges": [], "jaws": [-200, 200], "patient_position": "HFS", "energy": "6X", "MU": 120}),
-        ("photon", {"couch_angle": 360, "notes": {"fractions": 30, "wedge": 60}, "bolus": None}),
+        ("photon", {"table_angle": 360, "notes": {"fractions": 30, "wedge": 60}, "bolus": None}),
     ],
 )
 def test_keys_that_agree_with_the_model_change_nothing(read, particle, extra):

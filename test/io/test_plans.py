@@ -63,7 +63,7 @@ def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
         (PHOTON, '"cp_idx": 8', '"cp_idx": 7', "control_points[1]: has the same indices as beams[0].control_points[0]"),
         (PHOTON, '"weight"', '"Weight"', "control_points[0]: 'Weight' is 0.25, but it would be ignored"),
         (PHOTON, '"SAD"', '"weight": 2, "SAD"', "beams[0]: 'weight' is 2, but it would be ignored"),
-        (PHOTON, '"SAD"', '"collimator_angle": 30, "SAD"', "'collimator_angle' is 30, but only 0 degrees"),
+        (PHOTON, '"SAD"', '"table_angle": 30, "SAD"', "'table_angle' is 30, but only 0 degrees"),
         (PHOTON, '"cp_idx": 8', '"iso_center": [0, 0, 0]', "control_points[1].iso_center differs from its beam's"),
         (PHOTON, '"SAD"', '"SAD": 900, "SAD"', "'SAD' has two values"),
         (PHOTON, '{"beams": [', '{"beams": [{"rays": []}, ', "mixes"),
@@ -184,8 +184,11 @@ def test_a_known_key_is_refused_where_it_would_be_ignored(read, text, level, key
 def test_what_the_model_fixes_may_be_stated_at_every_level(read, text, level):
     same = {"SAD": 1000, "iso_center": [1, 2, 3.5], "patient_position": "HFS", "range_shifter": "none"}
     assert read(changed(text, level, couch_angle=0, collimator_angle=0, **same)) == read(text)
-    with pytest.raises(InputError, match="'couch_angle' is 90, but only 0 degrees"):
-        read(changed(text, level, couch_angle=90))
+    if (text, level) == (PHOTON, 1):  # the engine then computes it or refuses it
+        assert {each.beam.couch_deg for each in read(changed(text, level, couch_angle=90))} == {90}
+    else:
+        with pytest.raises(InputError, match=r"couch_angle(' is 90, but only 0 degrees| differs from)"):
+            read(changed(text, level, couch_angle=90))
 
 
 @pytest.mark.parametrize("particle", ["photon", "proton"])
