@@ -106,7 +106,8 @@ class DoseCalculator:
         weights = checked.weights(beam_weights)
         engine, patient = self._prepare(checked)
         with naming(checked.source):
-            return to_sitk(replace(engine.summed(patient, checked.beams, weights), made_with=self._made_with(engine)))
+            total = engine.summed(patient, checked.beams, weights)
+        return to_sitk(replace(total, made_with=self._made_with(engine, checked)))
 
     def maps(self, plan: PlanSource, *, cropped: bool = False) -> Iterator[sitk.Image]:
         """The unweighted dose of each control point or beamlet, in order, computed as it is asked for.
@@ -114,7 +115,7 @@ class DoseCalculator:
         A `cropped` map is only the box that holds its dose, with the origin of that box.
         """
         patches = self._patches(checked := Plan.of(plan))
-        stated = self._made_with(self._prepared[checked.beams[0].particle][0])
+        stated = self._made_with(self._prepared[checked.beams[0].particle][0], checked)
         return (to_sitk(replace(self._as_image(patch, cropped), made_with=stated)) for patch in patches)
 
     def influence(
@@ -163,7 +164,7 @@ class DoseCalculator:
             files = [] if per_map is None else reserve_maps(staging, Path(per_map), planned, Path(output))
             engine = self._engine(checked)
             started = time.perf_counter()
-            notes = made_with.as_fields(stated := self._made_with(engine))
+            notes = made_with.as_fields(stated := self._made_with(engine, checked))
             files = [MapFile(file.path, {**notes, **file.notes}) for file in files]
             total = self._sum(checked, weights, files, columns, progress)
             write_sum(replace(total, made_with=stated))
@@ -173,8 +174,8 @@ class DoseCalculator:
         return Written(checked.beams[0].particle, len(weights), float(total.values_zyx.max()), seconds, stated)
 
     def made_with(self, plan: PlanSource) -> dict[str, str]:
-        """The machine, field, weights and device that this plan's dose comes from, as its header says them."""
-        return self._made_with(self._engine(Plan.of(plan)))
+        """The machine, field, position, weights and device of this plan's dose, as its header says them."""
+        return self._made_with(self._engine(checked := Plan.of(plan)), checked)
 
     def patches(self, plan: PlanSource) -> Iterator[Patch]:
         """The maps as the engine holds them, for the package's own use."""
@@ -188,8 +189,8 @@ class DoseCalculator:
         with naming(self._source):
             return generator(self._scan.image)
 
-    def _made_with(self, engine: "DoseEngine") -> dict[str, str]:
-        return made_with.joined(self._ct.made_with, engine.made_with)
+    def _made_with(self, engine: "DoseEngine", plan: Plan) -> dict[str, str]:
+        return made_with.joined(self._ct, engine.made_with, plan.beams)
 
     def _input_files(self, plan: Plan, mask: ImageSource | None) -> Iterator[Path]:
         yield from filter(None, [self._machine_file, *bundle_files(self._weights)])
@@ -215,9 +216,8 @@ class DoseCalculator:
             with naming(self._source):
                 self._prepared[engine.particle] = engine, engine.prepare(ct)
         _, patient = self._prepared[engine.particle]
-        for location, planned in plan.located.items():
-            with naming(plan.source, location):
-                engine.check_on(patient, planned.beam)
+        with naming(plan.source):
+            engine.check_on(patient, {location: planned.beam for location, planned in plan.located.items()})
         return engine, patient
 
     def _patches(self, plan: Plan) -> Generator[Patch]:

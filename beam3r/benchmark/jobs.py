@@ -12,6 +12,7 @@ from scipy import ndimage
 from beam3r.challenge import sockets
 from beam3r.challenge.metadata import read_job
 from beam3r.errors import InputError
+from beam3r.geometry.frames import beam_axes
 from beam3r.geometry.grid import Grid, Image, as_vector
 from beam3r.io.images import read_ct, write_image
 from beam3r.io.plans import beam_entry, read_plan
@@ -76,8 +77,7 @@ def from_ct(ct_path: Path, machine: Machine, plan: Path | None, scratch: Path) -
 def _spots(machine: Nozzle, centre_mm: np.ndarray, count: int, rng: np.random.Generator) -> list[Beam]:
     """Three fields of parallel rays, with energies from the whole table."""
     rays, spots = -(-count // (ENERGIES_PER_RAY * len(FIELDS_DEG))), []
-    for angle in np.radians(FIELDS_DEG):
-        direction, travel = np.array([[-np.sin(angle), np.cos(angle), 0], [np.cos(angle), np.sin(angle), 0]])
+    for direction, travel, _ in map(beam_axes, FIELDS_DEG):
         for ray in range(rays):
             row, column = np.subtract(divmod(ray, RAYS_ACROSS), [rays // RAYS_ACROSS / 2, RAYS_ACROSS // 2])
             target_mm = centre_mm + RAY_SPACING_MM * (column * travel + [0, 0, row])

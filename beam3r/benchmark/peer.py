@@ -10,6 +10,7 @@ import pydosert
 import torch
 from pydosert.physics import IonKernelTable
 
+from beam3r.geometry.frames import gantry_deg_of
 from beam3r.geometry.grid import Image
 from beam3r.machine import challenge_machine
 from beam3r.physics.tissue import AIR_HU, tissues
@@ -67,9 +68,8 @@ def _protons(ct: Image, beams: list[Beam]) -> Iterator[Compute]:
     )
     for beamlet in beams:
         assert isinstance(beamlet, Beamlet)
-        x, y = beamlet.direction_xy
         batch = pydosert.IonBeamletBatch.create(
-            gantry_angle_deg=[np.degrees(np.arctan2(-x, y))],
+            gantry_angle_deg=[gantry_deg_of(beamlet.direction)],
             position_mm=[[0.0, 0.0]],
             weight=[1e6],
             energy_mev=[float(energies_mev[abs(energies_mev - beamlet.energy_mev).argmin()])],

@@ -78,14 +78,15 @@ def _stages(engine: DoseEngine, workload: Workload, scratch: Path) -> list[Stage
     add("prepare", "image", seconds, ct.values_zyx.nbytes + 2 * patient.anatomy.field.coefficients_yxz.nbytes)
     with StackWriter(scratch / "stages.mha", ct.grid, len(workload.beams)) as writer:
         for beam, cutoff_gy in zip(workload.beams, workload.cutoffs_gy, strict=True):
-            view, seconds = timed(partial(model.physics, patient.anatomy, beam, engine.machine))
+            turned, in_plane = patient.facing(beam)
+            view, seconds = timed(partial(model.physics, turned.anatomy, in_plane, engine.machine))
             volume, channels = (view.inputs[0].nbytes, len(view.inputs) + len(view.corrections)) if view else (0, 0)
             add("physics", "map", seconds, volume * (1 + channels))
             terms, seconds = timed(partial(model.terms, view))
             with FlopCounterMode(display=False) as counter:
                 model.terms(view)
             add("network", "map", seconds, volume * (1 + channels), counter.get_total_flops())
-            patch, seconds = timed(partial(_patch, patient, terms, cutoff_gy))
+            patch, seconds = timed(partial(_patch, turned, terms, cutoff_gy))
             add("resample", "map", seconds, volume + 2 * patch.values_zyx.nbytes)
             _, seconds = timed(lambda patch=patch: writer.append(Runs.of(patch, ct.grid)))  # type: ignore[misc]
             add("write", "map", seconds, patch.values_zyx.nbytes)

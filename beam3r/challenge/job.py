@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import chain
@@ -44,7 +44,7 @@ class Engine(Protocol):
 
     def prepare(self, image: Image, /) -> Any: ...
 
-    def check_on(self, patient: Any, beam: Beam, /) -> None: ...
+    def check_on(self, patient: Any, located: Mapping[str, Beam], /) -> None: ...
 
     def maps(self, patient: Any, beams: Sequence[Beam], cutoffs_gy: Sequence[float], /) -> Iterator[Patch]: ...
 
@@ -126,13 +126,13 @@ def _run_image(
 ) -> None:
     with naming(image.path):
         patient = engine.prepare(ct)
-    for request in image.maps:
-        with naming(job.metadata_path, request.location):
-            engine.check_on(patient, request.beam)
-    grid, notes = ct.grid, as_fields(stated := joined(ct.made_with, engine.made_with))
+    beams = {request.location: request.beam for request in image.maps}
+    with naming(job.metadata_path):
+        engine.check_on(patient, beams)
+    grid, notes = ct.grid, as_fields(stated := joined(ct, engine.made_with, beams.values()))
     log.info("Image %d: %s", image.index + 1, for_log(stated))
     total_zyx = np.zeros(grid.shape_zyx, np.float32)  # takes memory only where it is written to
-    patches = engine.maps(patient, [each.beam for each in image.maps], [each.cutoff_gy for each in image.maps])
+    patches = engine.maps(patient, list(beams.values()), [each.cutoff_gy for each in image.maps])
     with stopping(patches), ExitStack() as files:
         frames = Counter(request.slot for request in image.maps)
         writers = {slot: files.enter_context(StackWriter(stacks[slot], grid, n, notes)) for slot, n in frames.items()}

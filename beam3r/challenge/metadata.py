@@ -38,8 +38,8 @@ class _Image(schema.Entry):
     anatomical_region: Any = None  # matters only to regional generators, which say so if they miss it
 
 
-class _PhotonImage(plan_schema.PhotonEntry, _Image):
-    beams: schema.Items[plan_schema.PhotonBeamEntry[_ControlPoint]]
+class _PhotonImage(plan_schema.PhotonPlanEntry[_ControlPoint], _Image):
+    pass
 
 
 class _ProtonImage(plan_schema.ProtonEntry, _Image):

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from beam3r.demo.phantom import BODY_HALF_XY_MM, TARGET_MM, TARGET_RADIUS_MM
+from beam3r.geometry.frames import beam_axes
 from beam3r.geometry.grid import as_vector
 from beam3r.machine import challenge_machine
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint
@@ -30,8 +31,7 @@ def proton_beams() -> list[Beam]:
     steps = np.array([SPOT_STEP_MM, SPOT_STEP_MM, LAYER_STEP_MM])
     lattice_mm = np.array(list(itertools.product((-1, 0, 1), (-1, 0, 1), np.arange(-2.5, 3)))) * steps
     spots_mm = lattice_mm[np.linalg.norm(lattice_mm, axis=1) <= TARGET_RADIUS_MM + PROTON_MARGIN_MM]
-    for angle in np.radians(PROTON_ANGLES_DEG):
-        along, across = np.array([[-np.sin(angle), np.cos(angle), 0], [np.cos(angle), np.sin(angle), 0]])
+    for along, across, _ in map(beam_axes, PROTON_ANGLES_DEG):
         for side_mm, z_mm, deeper_mm in spots_mm:
             target_mm = TARGET_MM + side_mm * across + (0, 0, z_mm)
             range_mm = _depth_mm(target_mm, along) + deeper_mm + LAYER_STEP_MM / 2  # a peak lies before the range's end

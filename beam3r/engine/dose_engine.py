@@ -1,14 +1,15 @@
 """The dose engine: a model on a device, and the threads that run it."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import cache, cached_property, partial
+from itertools import groupby, islice
 from pathlib import Path
 from threading import Barrier
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ import torch
 from beam3r.devices import choose_device, describe_device, network_dtype
 from beam3r.engine.patient import Box, Patient
 from beam3r.engine.resampler import survey
+from beam3r.engine.turns import Turn
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image, Patch
 from beam3r.io.files import naming
@@ -27,14 +29,23 @@ from beam3r.nets.bundle_file import fingerprint
 from beam3r.nets.canvas import Canvas
 from beam3r.nets.model import DoseModel
 from beam3r.physics.view import Term
-from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle
+from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle, positioned
 
 Result = TypeVar("Result")
 Surveyed = tuple[list[Term], np.ndarray | None]
+Turned = tuple[Turn, Beam]
+Batch = Callable[[Patient], list[Surveyed]]
 
 MOST_WORKERS = 8  # each holds one map's working memory
 GPU_BATCH = {"photon": 8, "proton": 14}  # typical maps that fill a canvas
 AHEAD_VOXELS = 2**28  # bounds the finished maps that wait for the caller, even if each fills the image
+
+
+def _by_turn(beams: Sequence[Turned]) -> dict[Turn, list[int]]:
+    members = defaultdict(list)
+    for index, (turn, _) in enumerate(beams):
+        members[turn].append(index)
+    return members
 
 
 class DoseEngine:
@@ -95,18 +106,28 @@ class DoseEngine:
         with torch.inference_mode():
             return Patient(ct, self.model, self.device)
 
-    def check_on(self, patient: Patient, beam: Beam) -> None:
-        """Refuse a checked beam that lies wrongly in this patient, without computing it."""
-        self.model.physics.check(patient.anatomy, beam, self.machine)
+    def check_on(self, patient: Patient, located: Mapping[str, Beam]) -> None:
+        """Refuse, by its place in the plan, a checked beam that lies wrongly in this patient. Nothing is computed."""
+        for location, beam in located.items():
+            with naming(location):
+                positioned(beam, patient.position)
+        turned, locations = patient.into_plane(list(located.values())), list(located)
+        for turn, members in _by_turn(turned).items():
+            anatomy = patient.turned(turn).anatomy
+            for index in members:
+                with naming(locations[index]):
+                    self.model.physics.check(anatomy, turned[index][1], self.machine)
 
     def maps(
         self, patient: Patient, beams: Sequence[Beam], cutoffs_gy: Sequence[float] | None = None
     ) -> Generator[Patch, None, None]:
         """Each beam's dose, in order. A voxel keeps its value only if that is above the beam's cutoff."""
         cutoffs_gy = [0.0] * len(beams) if cutoffs_gy is None else cutoffs_gy
-        with closing(
-            self._computed(patient, beams, cutoffs_gy, lambda *map_: patient.stored(patient.cut_dose(*map_)))
-        ) as arriving:
+
+        def stored(turned: Patient, *map_: Any) -> Callable[[], Patch]:
+            return turned.stored(turned.cut_dose(*map_))
+
+        with closing(self._computed(patient, self._into_plane(patient, beams), cutoffs_gy, stored)) as arriving:
             for patch in arriving:
                 yield patch()
 
@@ -118,15 +139,19 @@ class DoseEngine:
         progress: Callable[[], object] | None = None,
     ) -> Image:
         """The weighted sum of the beams' doses. The maps never leave the device."""
+        turned = self._into_plane(patient, beams)
+        weighted = list(zip(turned, weights, strict=True))
+        weighted = [weighted[index] for members in _by_turn(turned).values() for index in members]
 
-        def weighted(boxes: Iterator[Box | None]) -> Iterator[tuple[Box | None, float]]:
-            for pair in zip(boxes, weights, strict=True):
-                yield pair
+        def counted(summands: Iterator[tuple[Patient, Box | None]]) -> Iterator[tuple[Patient, Box | None, float]]:
+            for summand, (_, weight) in zip(summands, weighted, strict=True):
+                yield *summand, weight
                 if progress:
                     progress()
 
-        with closing(self._computed(patient, beams, [0.0] * len(beams), patient.resampled)) as boxes:
-            return patient.summed(weighted(boxes))
+        in_order = [beam for beam, _ in weighted]
+        with closing(self._computed(patient, in_order, [0.0] * len(beams), Patient.summand)) as summands:
+            return patient.summed(counted(summands))
 
     def warm_up(self) -> None:
         """Compile and check every kernel now, so that no job waits for that."""
@@ -134,8 +159,8 @@ class DoseEngine:
         beam: Beam
         if isinstance(machine, Linac):
             is_open = abs(np.arange(machine.leaf_pairs) - machine.leaf_pairs // 2) * machine.leaf_width_mm < 10
-            tips_mm = [tuple(tip_mm * is_open) for tip_mm in (-10.0, 10.0)]
-            beam = ControlPoint(30.0, (30.0, 30.0, 20.0), machine.sad_mm, *tips_mm)
+            left_mm, right_mm = (tuple(tip_mm * is_open) for tip_mm in (-10.0, 10.0))
+            beam = ControlPoint(30.0, (30.0, 30.0, 20.0), machine.sad_mm, left_mm, right_mm)
         else:
             beam = Beamlet((-970.0, 0.0, 20.0), (30.0, 30.0, 20.0), machine.energy_mev[0])
         grid = Grid((20, 32, 32), (2.0, 2.0, 2.0))
@@ -152,29 +177,30 @@ class DoseEngine:
             torch.cuda.set_device(self.device)
         together.wait()
 
+    def _into_plane(self, patient: Patient, beams: Sequence[Beam]) -> list[Turned]:
+        for beam in beams:
+            self.check(beam)
+        return patient.into_plane(beams)
+
     def _computed(
         self,
         patient: Patient,
-        beams: Sequence[Beam],
+        beams: Sequence[Turned],
         cutoffs_gy: Sequence[float],
-        finish: Callable[[list[Term], float, np.ndarray | None], Result],
+        finish: Callable[[Patient, list[Term], float, np.ndarray | None], Result],
     ) -> Generator[Result, None, None]:
-        """The workers keep a few maps ahead of the caller. The first map of a batch to be computed does the batch."""
-        for beam in beams:
-            self.check(beam)
+        """The workers keep a few maps ahead of the caller."""
 
         @torch.inference_mode()
-        def compute(batch: Callable[[], list[Surveyed]], place: int, cutoff_gy: float) -> Result:
-            terms, surveyed = batch()[place]
-            return finish(terms, cutoff_gy, surveyed)
+        def compute(turned: Future[Patient], batch: Batch, place: int, cutoff_gy: float) -> Result:
+            terms, surveyed = batch(turned.result())[place]
+            return finish(turned.result(), terms, cutoff_gy, surveyed)
 
         ahead = max(self._workers + 1, min(self._batch, AHEAD_VOXELS // math.prod(patient.grid.shape_zyx)))
         running: deque[Future[Result]] = deque()
         try:
-            for index, (_, cutoff_gy) in enumerate(zip(beams, cutoffs_gy, strict=True)):
-                if (place := index % self._batch) == 0:
-                    batch = cache(partial(self._terms, patient, beams[index : index + self._batch]))
-                running.append(self._pool.submit(compute, batch, place, cutoff_gy))
+            for place, cutoff_gy in zip(self._places(patient, beams), cutoffs_gy, strict=True):
+                running.append(self._pool.submit(compute, *place, cutoff_gy))
                 if len(running) > ahead:
                     yield running.popleft().result()
             while running:
@@ -182,6 +208,14 @@ class DoseEngine:
         finally:
             for future in running:
                 future.cancel()
+
+    def _places(self, patient: Patient, beams: Sequence[Turned]) -> Iterator[tuple[Future[Patient], Batch, int]]:
+        """Each map's patient, batch and place in that. The first map of a batch to be computed does the batch."""
+        for turn, run in groupby(beams, key=lambda entry: entry[0]):
+            turned = self._pool.submit(patient.turned, turn)  # it is queued before the maps that wait for it
+            while members := [beam for _, beam in islice(run, self._batch)]:
+                batch = cache(partial(self._terms, beams=members))
+                yield from ((turned, batch, place) for place in range(len(members)))
 
     def _terms(self, patient: Patient, beams: Sequence[Beam]) -> list[Surveyed]:
         views = {

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from beam3r.errors import InputError
-from beam3r.evaluation.map_metrics import require_axial
 from beam3r.io.cases import SHARE_KEY, CaseFolder, list_cases, map_path
 from beam3r.io.files import naming, require_file
 from beam3r.io.plans import read_plan
 from beam3r.io.schema import load_json
-from beam3r.plan.beams import PlannedBeam
+from beam3r.plan.beams import Beamlet, PlannedBeam
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,9 @@ def open_case(case: CaseFolder, partial: bool) -> Case:
     require_maps(case.dose_folder, beams, "; --partial scores the maps that exist")
     plan_path = case.plan_path
     for planned in beams:
-        with naming(plan_path, planned.name):
-            require_axial(planned.beam)
+        if isinstance(planned.beam, Beamlet):
+            with naming(plan_path, planned.name):
+                planned.beam.require_direction()
     if has_noise := case.noise_folder.is_dir():
         require_maps(case.noise_folder, beams)
     return Case(case.folder, beams, has_noise, _share_of_histories(case.record_path))

@@ -9,8 +9,7 @@ from beam3r.errors import InputError
 from beam3r.evaluation.depth_dose import depth_dose, idd_distance
 from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid
-from beam3r.machine.nozzle import MAX_RAY_SLOPE
-from beam3r.plan.beams import Beam, Beamlet
+from beam3r.plan.beams import Beam
 
 Scores = dict[str, float]
 
@@ -50,10 +49,9 @@ def score_map(
             raise InputError(f"{name}: expected shape {grid.shape_zyx}, got {values.shape}")
     if noise_zyx is not None and tissue_zyx is None:
         raise InputError("tissue: the noise-corrected scores need a tissue mask")
-    require_axial(beam)
 
     def idd(reference: np.ndarray, predicted: np.ndarray) -> float:
-        return idd_distance(*(depth_dose(dose, grid, beam.direction_xy) for dose in (reference, predicted)))
+        return idd_distance(*(depth_dose(dose, grid, beam.direction) for dose in (reference, predicted)))
 
     scores = {"beam_mae": beam_mae(reference_zyx, predicted_zyx), "idd": idd(reference_zyx, predicted_zyx)}
     if tissue_zyx is None:
@@ -68,16 +66,6 @@ def score_map(
             own_squared = np.maximum(scores["tissue_mae"] ** 2 - scores["noise_floor"] ** 2, 0)
             scores["projected_mae"] = math.sqrt(own_squared + scores["noise_floor"] ** 2 * share_of_histories)
     return scores
-
-
-def require_axial(beam: Beam) -> None:
-    """To the engine's tolerance, which allows for rounding in a plan file."""
-    if isinstance(beam, Beamlet):
-        rise_mm, run_mm = beam.target_mm[2] - beam.source_mm[2], math.dist(beam.target_mm[:2], beam.source_mm[:2])
-        if rise_mm == run_mm == 0:
-            raise InputError("ray_target: it is the ray's source, so the ray has no direction")
-        if abs(rise_mm) > MAX_RAY_SLOPE * run_mm:
-            raise InputError(f"ray_target: z is {rise_mm:g} mm from the source's; the IDD needs an axial ray")
 
 
 def beam_mae(reference_zyx: np.ndarray, predicted_zyx: np.ndarray) -> float:

@@ -19,6 +19,7 @@ from beam3r.io.cases import map_path
 from beam3r.io.files import naming
 from beam3r.io.images import read_ct, read_on_grid
 from beam3r.io.label_maps import read_label_map
+from beam3r.plan.beams import positioned
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ def score_case(
     for planned, predicted in zip(case.beams, predict(case, ct), strict=True):
         reference = read_on_grid(map_path(case.dose_folder, planned), grid)
         noise = read_on_grid(map_path(case.noise_folder, planned), grid) if case.has_noise else None
-        maps[planned.name] = score_map(reference, predicted, grid, planned.beam, tissue, noise, case.share_of_histories)
+        with naming(case.plan_path, planned.name):
+            beam = positioned(planned.beam, ct.patient_position)
+        maps[planned.name] = score_map(reference, predicted, grid, beam, tissue, noise, case.share_of_histories)
         for total, dose in (reference_sum, reference), (predicted_sum, predicted):
             for total_slice, dose_slice in zip(total, dose, strict=True):
                 if dose_slice.any():

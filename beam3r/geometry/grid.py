@@ -78,6 +78,10 @@ class Grid:
     def crop(self, start_zyx: Index, shape_zyx: Index) -> "Grid":
         return replace(self, shape_zyx=shape_zyx, origin_xyz_mm=as_vector(self.to_mm(start_zyx[::-1])))
 
+    def turned(self, matrix: np.ndarray) -> "Grid":
+        """The same voxels after a rotation about the world's origin."""
+        return self.from_axes(self.shape_zyx, matrix @ self.axes, self.spacing_xyz_mm, matrix @ self.origin_xyz_mm)
+
 
 @dataclass(frozen=True, eq=False)
 class Image:
@@ -90,6 +94,11 @@ class Image:
     def __post_init__(self) -> None:
         if self.values_zyx.shape != self.grid.shape_zyx:
             raise InputError(f"image values: expected shape {self.grid.shape_zyx}, got {self.values_zyx.shape}")
+
+    @property
+    def patient_position(self) -> str | None:
+        """As its DICOM series states it. It travels with `made_with`, and so into the files that we write."""
+        return self.made_with.get("position")
 
 
 @dataclass(frozen=True, eq=False)

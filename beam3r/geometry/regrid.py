@@ -1,10 +1,11 @@
 """Moving values between an image of any orientation and spacing, and the axial grid that a model computes on."""
 
 import itertools
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.interpolate import CubicSpline
 from torch import Tensor
 
@@ -17,6 +18,8 @@ MAX_AXIS_VOXELS = 2**14  # an axis is regridded by a dense matrix
 SPLINE_REACH_CELLS = 4  # a cubic spline's weights fall below 0.5 % here
 RINGING_CELLS = 2  # around a box, where its spline still counts
 LEAN_CELLS = 0.5  # of the model's finest spacing; oblique voxels that lean further are split
+
+Values = TypeVar("Values", np.ndarray, Tensor)
 
 
 class Orientation:
@@ -36,14 +39,18 @@ class Orientation:
             tuple((stored.axes[:, order] * signs).ravel().tolist()),
         )
 
-    def from_stored(self, values: np.ndarray) -> np.ndarray:
+    def from_stored(self, values: Values) -> Values:
+        if isinstance(values, Tensor):
+            return values.permute(self._order_zyx).flip(self._flipped_zyx).contiguous()
         return np.flip(values.transpose(self._order_zyx), self._flipped_zyx)
 
-    def to_stored(self, start_zyx: Index, values: np.ndarray) -> tuple[Index, np.ndarray]:
+    def to_stored(self, start_zyx: Index, values: Values) -> tuple[Index, Values]:
         from_end = np.subtract(self.grid.shape_zyx, values.shape) - start_zyx
-        start = np.where(np.isin(range(3), self._flipped_zyx), from_end, start_zyx)
         back = np.argsort(self._order_zyx)
-        return as_index(start[back]), np.ascontiguousarray(np.flip(values, self._flipped_zyx).transpose(back))
+        start = as_index(np.where(np.isin(range(3), self._flipped_zyx), from_end, start_zyx)[back])
+        if isinstance(values, Tensor):
+            return start, values.flip(self._flipped_zyx).permute(back.tolist()).contiguous()
+        return start, np.ascontiguousarray(np.flip(values, self._flipped_zyx).transpose(back))
 
 
 class Regridding(Protocol):
@@ -56,12 +63,47 @@ class Regridding(Protocol):
         ...
 
 
-def regridding(image: Grid, spacing_xyz_mm: Vector) -> Regridding:
+def is_aligned(upright: Grid) -> bool:
+    size_mm = np.multiply(upright.shape_zyx[::-1], upright.spacing_xyz_mm)
+    return bool(abs((upright.axes - np.eye(3)) * size_mm).max() < SAME_MM)
+
+
+def regridding(image: Grid, spacing_xyz_mm: Vector, within_mm: ArrayLike | None = None) -> Regridding:
+    """For an upright image. If it is oblique, the model's grid may leave out what is not `within_mm` two corners."""
     if (longest := max(image.shape_zyx)) > MAX_AXIS_VOXELS:
         raise InputError(f"size: {longest:,} voxels along one axis are more than the limit of {MAX_AXIS_VOXELS:,}")
-    size_mm = np.multiply(image.shape_zyx[::-1], image.spacing_xyz_mm)
-    aligned = abs((image.axes - np.eye(3)) * size_mm).max() < SAME_MM
-    return (_Aligned if aligned else _Oblique)(image, spacing_xyz_mm)
+    return _Aligned(image, spacing_xyz_mm) if is_aligned(image) else _Oblique(image, spacing_xyz_mm, within_mm)
+
+
+class TurnedRegridding:
+    """For an upright image that the model sees after a rotation.
+
+    The rotation's quarter turns lose nothing. They are made on the model's side, where there may be far fewer voxels.
+    """
+
+    def __init__(self, image: Grid, spacing_xyz_mm: Vector, turn: np.ndarray, within_mm: ArrayLike | None) -> None:
+        turned = image.turned(turn)
+        quarters = np.rint(Orientation(turned).grid.axes.T @ turned.axes)
+        self._rest = regridding(
+            turned.turned(quarters.T),
+            as_vector(spacing_xyz_mm @ abs(quarters)),
+            None if within_mm is None else within_mm @ quarters,
+        )
+        self._quarters = Orientation(self._rest.grid.turned(quarters))
+        self.grid = self._quarters.grid
+
+    def to_model(self, values_zyx: Tensor) -> Tensor:
+        return self._quarters.from_stored(self._rest.to_model(values_zyx))
+
+    def to_image(self, start_zyx: Index, values_zyx: Tensor) -> tuple[Index, Tensor]:
+        return self._rest.to_image(*self._quarters.to_stored(start_zyx, values_zyx))
+
+
+def _box_around(grid: Grid, points_mm: ArrayLike) -> tuple[Index, Index]:
+    """The first voxel and the shape of the grid's box around these points, or else of the nearest that it has."""
+    points_zyx = grid.to_index(points_mm)[:, ::-1]
+    low, high = np.rint([points_zyx.min(0), points_zyx.max(0)]).clip(0, np.subtract(grid.shape_zyx, 1))
+    return as_index(low), as_index(high - low + 1)
 
 
 def _covering(image: Grid, spacing_xyz_mm: Vector) -> Grid:
@@ -120,8 +162,10 @@ class _Aligned:
 class _Oblique:
     """The same averages, for an image that is turned against the model's grid."""
 
-    def __init__(self, image: Grid, spacing_xyz_mm: Vector) -> None:
+    def __init__(self, image: Grid, spacing_xyz_mm: Vector, within_mm: ArrayLike | None) -> None:
         self._image, self.grid = image, _covering(image, spacing_xyz_mm)
+        if within_mm is not None:
+            self.grid = self.grid.crop(*_box_around(self.grid, within_mm))
         lean_mm = LEAN_CELLS * min(spacing_xyz_mm)
         self._to_model = Averaging(image, self.grid, lean_mm, smooth=False)
         self._to_image = Averaging(self.grid, image, lean_mm, smooth=True)
@@ -133,6 +177,5 @@ class _Oblique:
         reached = self.grid.crop(
             as_index(np.subtract(start_zyx, RINGING_CELLS)), as_index(np.add(values_zyx.shape, 2 * RINGING_CELLS))
         )
-        corners_zyx = self._image.to_index(reached.corners_mm)[:, ::-1]
-        low, high = np.rint([corners_zyx.min(0), corners_zyx.max(0)]).clip(0, np.subtract(self._image.shape_zyx, 1))
-        return as_index(low), self._to_image(start_zyx, values_zyx, as_index(low), as_index(high - low + 1))
+        start, shape = _box_around(self._image, reached.corners_mm)
+        return start, self._to_image(start_zyx, values_zyx, start, shape)

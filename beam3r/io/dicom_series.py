@@ -15,6 +15,7 @@ from beam3r.io.dicom import is_dicom, kind_of, parsing, read_dataset, read_pixel
 from beam3r.io.dicom_geometry import numbers, plane_axes, stack_planes
 from beam3r.io.files import naming
 from beam3r.io.identity import DicomImage, Identity
+from beam3r.plan.beams import require_position
 
 MAX_FILES = 10_000
 MODALITIES = {
@@ -55,6 +56,7 @@ class Series:
     grid: Grid
     slices: list[Slice]
     header: Dataset  # of one file
+    position: str | None
 
     @property
     def paths(self) -> list[Path]:
@@ -70,7 +72,8 @@ class Series:
                     frames = read_pixels(read_dataset(path := slice_.path))
                 _rescale(frames[slice_.frame], slice_.fields, plane)
         with parsing():
-            return DicomImage(self.grid, values_zyx, Identity.of(self.header))
+            stated = {"position": self.position} if self.position else {}
+            return DicomImage(self.grid, values_zyx, Identity.of(self.header), made_with=stated)
 
 
 def holds_dicom(folder: Path) -> bool:
@@ -88,7 +91,8 @@ def open_series(path: Path) -> Series:
             _check_slice(slice_.fields, usual)
     with parsing():
         grid, order = stack_planes(usual.fields, np.array(positions_mm[1:]), [slice_.name for slice_ in slices])
-        return Series(_modality(usual.fields), grid, [slices[index] for index in order], read_dataset(usual.path))
+        in_order = [slices[index] for index in order]
+        return Series(_modality(usual.fields), grid, in_order, read_dataset(usual.path), _position(slices))
 
 
 def _files(folder: Path) -> list[Path]:
@@ -193,10 +197,18 @@ def _most_usual(slices: list[Slice]) -> Slice:
     return slices[traits.index(Counter(traits).most_common(1)[0][0])]
 
 
+def _position(slices: list[Slice]) -> str | None:
+    """Slices that leave the field empty agree with any."""
+    names = {position: slice_.name for slice_ in slices if (position := _text(slice_.fields, "PatientPosition"))}
+    if len(names) > 1:
+        listed = " and ".join(f"{position} in {name}" for position, name in names.items())
+        raise InputError(f"PatientPosition: the slices disagree, with {listed}")
+    return next(iter(names), None)
+
+
 def _check_slice(fields: Dataset, usual: Slice) -> None:
-    # Without the field a series is taken as a NIfTI file is, which cannot state a position at all.
-    if (position := _text(fields, "PatientPosition")) not in ("", "HFS"):
-        raise InputError(f"PatientPosition: only head-first supine (HFS) is modelled, got {position!r:.20}")
+    if position := _text(fields, "PatientPosition"):
+        require_position("PatientPosition", position)
     if (colours := _text(fields, "PhotometricInterpretation")) not in ("", "MONOCHROME1", "MONOCHROME2"):
         raise InputError(f"PhotometricInterpretation: expected shades of grey, got {colours!r:.20}")
     # US is unspecified, which converters write for any image. Some scanners spell out Hounsfield, and not alike.

@@ -28,6 +28,7 @@ FORMATS = {
 }
 OUTPUT_SUFFIXES = (".mha", ".nii", ".nii.gz", ".nrrd")  # a header and its data file cannot be replaced in one step
 RTDOSE_SUFFIX = ".dcm"
+POSITION_KEY = "0018|5100"  # as ITK names DICOM's PatientPosition
 SAME_PLACE_MM = 0.01  # NIfTI stores its geometry in float32
 
 
@@ -157,7 +158,10 @@ def from_sitk(image: sitk.Image) -> Image:
     values_zyx = sitk.GetArrayFromImage(image)
     _check_values(values_zyx)
     fields = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys() if key.startswith(made_with.PREFIX)}
-    return Image(grid, values_zyx, made_with=made_with.from_fields(fields))
+    stated = made_with.from_fields(fields)
+    if image.HasMetaDataKey(POSITION_KEY) and (position := image.GetMetaData(POSITION_KEY).strip().upper()):
+        stated["position"] = position
+    return Image(grid, values_zyx, made_with=stated)
 
 
 def grid_of(source: sitk.Image) -> Grid:

@@ -1,16 +1,26 @@
 """What made an output: its machine, field, weights and device, as the fields of a header."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 
-KEYS = "machine", "field", "weights", "generator", "device", "version"
+from beam3r.geometry.frames import HEAD_FIRST_SUPINE
+from beam3r.geometry.grid import Image
+from beam3r.plan.beams import Beam, ControlPoint
+
+KEYS = "machine", "field", "position", "weights", "generator", "device", "version"
 PREFIX = "BEAM3R_"
 LONGEST_VALUE = 400
 
 
-def joined(of_image: Mapping[str, str], of_engine: Mapping[str, str]) -> dict[str, str]:
-    """A dose on a synthetic CT names its generator too."""
-    return {key: value for key, value in of_image.items() if key == "generator"} | dict(of_engine)
+def joined(ct: Image, of_engine: Mapping[str, str], beams: Iterable[Beam]) -> dict[str, str]:
+    """A dose names the generator of a synthetic CT too, and the patient's position unless that is HFS throughout."""
+    stated = {key: value for key, value in ct.made_with.items() if key == "generator"} | dict(of_engine)
+    scanned = ct.patient_position
+    planned = {beam.patient_position if isinstance(beam, ControlPoint) else None for beam in beams}
+    used = " and ".join(sorted({position or scanned or HEAD_FIRST_SUPINE for position in planned}))
+    if (position := used if scanned in (None, used) else f"{used}, scanned {scanned}") != HEAD_FIRST_SUPINE:
+        stated["position"] = position
+    return stated
 
 
 def as_fields(made_with: Mapping[str, str]) -> dict[str, str]:

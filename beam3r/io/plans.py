@@ -3,12 +3,12 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from pydantic import TypeAdapter, model_validator
+from pydantic import TypeAdapter
 
 from beam3r.errors import InputError
-from beam3r.geometry.frames import gantry_deg_of
+from beam3r.geometry.frames import gantry_and_couch_deg_of
 from beam3r.io import plan_schema, schema
 from beam3r.io.files import Staging, naming, writing
 from beam3r.plan.beams import Beam, ControlPoint, PlannedBeam
@@ -21,13 +21,8 @@ class _JobImage(schema.Entry):
     anatomical_region: Any = None
 
 
-class _PhotonPlan(plan_schema.PhotonEntry, _JobImage):
-    beams: schema.Items[plan_schema.PhotonBeamEntry[plan_schema.ControlPointEntry]]
-
-    @model_validator(mode="after")
-    def _check_beams(self) -> Self:
-        self.require_same_geometry("beams", self.beams, "differs from the plan's; give it on the beams alone")
-        return self
+class _PhotonPlan(plan_schema.PhotonPlanEntry[plan_schema.ControlPointEntry], _JobImage):
+    pass
 
 
 class _ProtonPlan(plan_schema.ProtonEntry, _JobImage):
@@ -97,11 +92,15 @@ def _bare_entry(beam: Beam) -> dict[str, Any]:
             "mlc_left_int_mm": list(beam.left_mm),
             "mlc_right_int_mm": list(beam.right_mm),
         }
-        turns = {"collimator_angle": beam.collimator_deg, "couch_angle": beam.couch_deg}
+        turns = {
+            "collimator_angle": beam.collimator_deg,
+            "couch_angle": beam.couch_deg,
+            "patient_position": beam.patient_position,
+        }
         return {
             "SAD": beam.sad_mm,
             "iso_center": list(beam.isocenter_mm),
-            **{key: angle for key, angle in turns.items() if angle},
+            **{key: value for key, value in turns.items() if value},
             "num_mlc_leaf_pairs": len(beam.left_mm),
             "control_points": [point],
         }
@@ -109,4 +108,4 @@ def _bare_entry(beam: Beam) -> dict[str, Any]:
     if beam.sigma_spot_mm is not None:
         beamlet["sigma_spot_mm"] = beam.sigma_spot_mm
     ray = {"ray_idx": 0, "ray_source": list(beam.source_mm), "ray_target": list(beam.target_mm), "beamlets": [beamlet]}
-    return {"gantry_angle": gantry_deg_of(beam.direction_xy), "rays": [ray]}
+    return {"gantry_angle": gantry_and_couch_deg_of(beam.direction)[0], "rays": [ray]}

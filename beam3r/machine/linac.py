@@ -10,6 +10,7 @@ from beam3r.plan.beams import ControlPoint, Particle
 from beam3r.settings import require_flag, require_name, require_rising, settle_number, settle_numbers
 
 HIGHEST_MEV = 20.0
+SAME_NOMINAL_SHARE = 0.1  # a beam's name may differ by this much from the end of its spectrum
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,20 @@ class Linac:
         for field, tips in ("mlc_left_int_mm", point.left_mm), ("mlc_right_int_mm", point.right_mm):
             if len(tips) != self.leaf_pairs:
                 raise InputError(f"{field}: the machine's MLC has {self.leaf_pairs} leaf pairs, got {len(tips)}")
+        if self.field_z_tesla and point.couch_deg % 360:
+            raise InputError(
+                f"couch_angle: a turned couch is not modelled in a magnetic field, and the machine has {self.field};"
+                f" got {point.couch_deg:g} degrees"
+            )
+        highest_mev = self.spectrum_edges_mev[-1]
+        for kind, value, quote in point.claims:
+            if kind == "nominal_mv" and abs(value - highest_mev) > SAME_NOMINAL_SHARE * highest_mev:
+                raise InputError(f"{quote}, but machine {self.name} has only {highest_mev:g} MV photons")
+            if kind == "jaw_mm" and value < self.jaw_mm:
+                raise InputError(
+                    f"{quote}, but only jaws that are open to {self.jaw_mm:g} mm are modelled;"
+                    " shape the field with the leaves"
+                )
 
     def openings_mm(self, point: ControlPoint) -> np.ndarray:
         """One row for each open leaf pair: left, right, lower and upper edge in the isocentre plane."""

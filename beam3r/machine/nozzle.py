@@ -1,6 +1,5 @@
 """A proton machine."""
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,7 +11,6 @@ from beam3r.settings import require_flag, require_name, require_rising, settle_n
 
 ENERGY_TOLERANCE_MEV = 1e-3
 HIGHEST_MEV = 250.0
-MAX_RAY_SLOPE = 1e-5  # 0.01 mm over the metre from source to target: rounding in a plan file
 
 
 @dataclass(frozen=True)
@@ -53,11 +51,7 @@ class Nozzle:
         lowest, highest = self.energy_mev[0], self.energy_mev[-1]
         if not lowest - ENERGY_TOLERANCE_MEV <= beamlet.energy_mev <= highest + ENERGY_TOLERANCE_MEV:
             raise InputError(f"energy: the machine covers {lowest} to {highest} MeV, got {beamlet.energy_mev:g} MeV")
-        x, y, z = np.subtract(beamlet.target_mm, beamlet.source_mm)
-        if not 0 < math.hypot(x, y, z) < math.inf:
-            raise InputError("ray_source and ray_target must be two different, finite points")
-        if abs(z) > MAX_RAY_SLOPE * math.hypot(x, y):
-            raise InputError(f"ray_target: the ray leaves the axial plane by {z:g} mm; only coplanar rays are modelled")
+        beamlet.require_direction()
 
     def spot_mm(self, beamlet: Beamlet) -> float:
         if beamlet.sigma_spot_mm is not None:

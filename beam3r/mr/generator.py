@@ -72,7 +72,8 @@ class CtGenerator:
                 hu = hu.masked_fill(rim & (hu < FAT_HU), FAT_HU)
             above_air = working.upright_box(box, hu - AIR_HU)[1]
             whole_hu = above_air.add_(AIR_HU).clamp_(*BODY_HU).round_().short().masked_fill_(outside, AIR_HU)
-            return Image(mr.grid, working.to_image(image_box, whole_hu, AIR_HU), made_with=self.made_with)
+            stated = self.made_with | ({"position": mr.patient_position} if mr.patient_position else {})
+            return Image(mr.grid, working.to_image(image_box, whole_hu, AIR_HU), made_with=stated)
 
     def warm_up(self) -> None:
         """Pay for every first use now, so that no job waits for that."""

@@ -30,9 +30,8 @@ def require_honoured(machine: Machine, trained_on: Machine, analytic: bool) -> N
 def require_trained_range(machine: Machine, beam: Beam) -> None:
     """For a beam that the machine can deliver."""
     if isinstance(machine, Linac) and isinstance(beam, ControlPoint):
-        for key, angle_deg in ("collimator_angle", beam.collimator_deg), ("couch_angle", beam.couch_deg):
-            if angle_deg % 360:
-                raise InputError(f"{key}: only 0 degrees is modelled, got {angle_deg:g}")
+        if beam.collimator_deg % 360:
+            raise InputError(f"collimator_angle: only 0 degrees is modelled, got {beam.collimator_deg:g}")
         if (area_cm2 := machine.area_cm2(beam)) > LARGEST_FIELD_CM2:
             raise InputError(
                 f"leaf positions: the aperture is {area_cm2:g} cm2; the limit is {LARGEST_FIELD_CM2:g} cm2"

@@ -116,9 +116,7 @@ class PhotonPhysics(Physics):
         if span_mm is None:
             return None
         if max(-span_mm[0], span_mm[1]) > FURTHEST_MM:
-            raise InputError(
-                f"iso_center: the image reaches over {FURTHEST_MM:g} mm from {frame.anchor_mm} along the beam"
-            )
+            raise InputError(f"iso_center: the image reaches over {FURTHEST_MM:g} mm from it along the beam")
         scales = 1 + np.array(span_mm) / sad_mm
         across_mm, along_mm = np.outer(heights_mm, scales), np.outer([lower.min(), upper.max()], scales)
         slice_mm, centre = anatomy.grid.spacing_xyz_mm[2], anatomy.grid.to_index(frame.anchor_mm)[2]

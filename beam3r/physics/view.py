@@ -82,7 +82,7 @@ class Anatomy:
         if len(met_mm) == 0 or met_mm.max() < -source_mm:
             return None
         if met_mm.min() < SOURCE_CLEARANCE_MM - source_mm:
-            raise InputError(f"ray_source or iso_center: the beam through {frame.anchor_mm} starts inside the image")
+            raise InputError("ray_source or iso_center: the beam starts inside the image")
         return float(met_mm.min()), float(met_mm.max())
 
 

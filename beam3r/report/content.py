@@ -33,7 +33,8 @@ def content(study: Study) -> Json:
     doses = {role: _clipped(unweighted(dose, study.rbe)) for role, dose in study.doses.items()}
     peak_gy, peak_mm = _maximum(doses["dose"])
     with study.naming("plan"):
-        fields = cardinal_fields(peak_mm) if study.plan is None else describe_fields(study.plan, study.machine)
+        plan, scanned = study.plan, study.image.patient_position
+        fields = cardinal_fields(peak_mm) if plan is None else describe_fields(plan, study.machine, scanned)
     with study.naming("reference"):
         compared = Comparison(doses["reference"], doses["dose"]) if "reference" in doses else None
     labels, target = study.label_map, None

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from beam3r.io.schema import load_json
 from beam3r.machine import Linac, Machine, challenge_machine, check_beam
 from beam3r.machine.catalogue import differing_keys
 from beam3r.physics.tissue import body_mask
-from beam3r.plan.beams import ControlPoint, Particle, PlannedBeam
+from beam3r.plan.beams import ControlPoint, Particle, PlannedBeam, positioned
 from beam3r.progress import Progress, silent
 from beam3r.simulation.anatomy import patient_variant, phantom
 from beam3r.simulation.geant4 import Transport, monte_carlo
@@ -125,6 +125,8 @@ def simulate_case(folder: Path, simulation: Simulation, progress: Progress = sil
     ct = read_ct(case.ct_path)
     if not np.allclose(ct.grid.direction, IDENTITY):
         raise InputError(f"{case.ct_path}: direction: a case must be stored along the LPS axes")
+    with naming(plan_path):
+        missing = [replace(planned, beam=positioned(planned.beam, ct.patient_position)) for planned in missing]
     nominal = [nominal_histories(planned.beam, machine) for planned in plan]
     _record(case, simulation, machine, nominal, resumed=len(missing) < len(plan))
     body = body_mask(ct.values_zyx)

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import special
 
+from beam3r.geometry.frames import beam_axes, gantry_and_couch_deg_of
 from beam3r.machine import Linac, Machine, Nozzle
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 
@@ -41,8 +42,9 @@ def _fill_photons(rows: np.ndarray, point: ControlPoint, machine: Linac, uniform
 
 
 def _fill_protons(rows: np.ndarray, beamlet: Beamlet, machine: Nozzle, uniform: np.ndarray) -> None:
-    x, y = beamlet.direction_xy
+    gantry_deg, couch_deg = gantry_and_couch_deg_of(beamlet.direction)
+    across = beam_axes(gantry_deg, couch_deg=couch_deg)[1:]
     normal = special.ndtri(uniform.clip(1e-9, 1 - 1e-9))
-    rows[:, :3] = beamlet.source_mm + machine.spot_mm(beamlet) * normal[:, :2] @ np.array([[y, -x, 0], [0, 0, 1]])
-    rows[:, 3:6] = x, y, 0
+    rows[:, :3] = beamlet.source_mm + machine.spot_mm(beamlet) * normal[:, :2] @ across
+    rows[:, 3:6] = beamlet.direction
     rows[:, 6] = (beamlet.energy_mev + machine.spread_mev(beamlet.energy_mev) * normal[:, 2]).clip(0.1)

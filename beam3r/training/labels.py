@@ -21,7 +21,7 @@ from beam3r.io.images import read_ct, read_image, read_on_grid
 from beam3r.machine import Machine, challenge_machine
 from beam3r.machine.catalogue import differing_keys
 from beam3r.nets.model import DoseModel
-from beam3r.plan.beams import PlannedBeam
+from beam3r.plan.beams import PlannedBeam, positioned
 from beam3r.training.losses import Comparison, lean_loss, published_loss
 
 PATIENTS_IN_MEMORY = 64
@@ -116,18 +116,18 @@ class Scorer:
         """None for a beam that misses the patient. `near_only` leaves out the faint far field, which is most voxels."""
         patient, tissue = self._patient(label.case.ct_path)
         scale_gy = self._model.config.dose_scale_gy
-        terms = self._model.terms(
-            self._model.physics(patient.anatomy, label.planned.beam, label.machine), mirrored_axes
-        )
+        planned = positioned(label.planned.beam, patient.position)
+        patient, beam = patient.facing(planned)
+        terms = self._model.terms(self._model.physics(patient.anatomy, beam, label.machine), mirrored_axes)
         if (found := patient.dose(terms, NEAR_FLOOR * scale_gy * near_only)) is None:
             return None
         start, predicted = found
         box = box_at(start, predicted.shape)
         scaled, total_gy = self._dose(label, patient, tissue)
         dose_gy = scaled[box].to(predicted).mul_(scale_gy)
-        pair = Comparison(
-            label.planned.beam, predicted, dose_gy, tissue[box].to(predicted), None if near_only else total_gy
-        )
+        width_mm, _, slice_mm = patient.grid.spacing_xyz_mm
+        in_tissue, label_total = tissue[box].to(predicted), None if near_only else total_gy
+        pair = Comparison(planned, predicted, dose_gy, in_tissue, label_total, slice_mm / width_mm)
         if self._model.config.preset == "lean":
             return lean_loss(pair)
         covered = patient.dose([coverage(terms[0])])

@@ -24,6 +24,7 @@ class Comparison:
     label: Tensor
     tissue: Tensor  # 1 in tissue and 0 in air
     label_total: float | None  # over all tissue, if the box is meant to hold the whole dose
+    slice_voxels: float = 1.0  # a slice's thickness over a voxel's width
 
 
 def _square_sum(values: Tensor) -> Tensor:
@@ -48,12 +49,13 @@ def lean_loss(pair: Comparison) -> Tensor:
     in_tissue, air_weight = error * pair.tissue, AIR_WEIGHT[pair.beam.particle]
     squares = (1 - air_weight) * _square_sum(in_tissue) + air_weight * _square_sum(error)
     squares = squares + REGION_WEIGHT * _square_sum(_region_sums(in_tissue)) / REGION_VOXELS**3
-    y, x = (torch.arange(count, device=error.device) for count in error.shape[1:])
-    depth = (x * pair.beam.direction_xy[0] + y[:, None] * pair.beam.direction_xy[1]).flatten() / DEPTH_BIN_VOXELS
-    bins = (depth - depth.min()).long()
+    along_x, along_y, along_z = pair.beam.direction.tolist()
+    volumes = [values if along_z else values.sum(0, keepdim=True) for values in (predicted, in_tissue)]
+    z, y, x = (torch.arange(count, device=error.device) for count in volumes[0].shape)
+    depth = (x * along_x + y[:, None] * along_y + z[:, None, None] * (along_z * pair.slice_voxels)).flatten()
+    bins = ((depth - depth.min()) / DEPTH_BIN_VOXELS).long()
     curve, curve_error = (
-        error.new_zeros(int(bins.max()) + 1).index_add(0, bins, values.sum(0).flatten())
-        for values in (predicted, in_tissue)
+        error.new_zeros(int(bins.max()) + 1).index_add(0, bins, values.flatten()) for values in volumes
     )
     least = 30 * peak  # a beam that only brushes the patient has no depth dose to speak of
     depth_dose = (curve_error / curve.max().clamp(min=least)).square().mean()

@@ -48,7 +48,7 @@ def comparisons(engines):
         for planned in read_plan(TEST / f"references/{particle}.json"):
             (above, below), reference = next(columns), stored[f"{planned.name}_dose"] * stored["step_gy"] * tissue
             dose = next(engine.maps(patient, [planned.beam])).expand(ct.grid) * tissue
-            curves = [depth_dose(values, ct.grid, planned.beam.direction_xy) for values in (reference, dose)]
+            curves = [depth_dose(values, ct.grid, planned.beam.direction) for values in (reference, dose)]
             lit = np.flatnonzero(curves[0] > 0.02 * curves[0].max())
             depth_mm = (np.arange(len(curves[0])) - lit[0]) * ct.grid.spacing_xyz_mm[0]
             for curve, style, name in zip(curves, ("k.", "r-"), ("Geant4", "BEAM3R"), strict=True):

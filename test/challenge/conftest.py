@@ -26,7 +26,7 @@ class FakeEngine:
         if getattr(beam, "energy_mev", 0) > 200:
             raise InputError("energy: too high")
 
-    def check_on(self, patient, beam):
+    def check_on(self, patient, located):
         pass
 
     def prepare(self, image):

@@ -217,7 +217,7 @@ def test_the_sum_is_the_weighted_sum_of_the_maps_in_any_company(shipped, aim, pa
         ("photon", {"isocenter_mm": (0.0, -1e5, 0.0)}, "iso_center"),
         ("proton", {"energy_mev": 230.0}, "energy"),
         ("proton", {"energy_mev": np.nan}, "energy"),
-        ("proton", {"target_mm": (0.0, 0.0, 40.0)}, "coplanar"),
+        ("photon", {"couch_deg": 10}, "couch_angle: .* in a magnetic field"),
         ("proton", {"sigma_spot_mm": 0.5}, "sigma_spot_mm"),
         ("proton", {"source_mm": (0.0, -20.0, 0.0)}, "inside the image"),
     ],

@@ -43,7 +43,7 @@ def test_depth_dose_equals_a_resampling_by_itk(make, gantry_deg, spacing):
     axes = np.array([[dx, -dy], [dy, dx]])
     origin = np.array([49 * sx, 40 * sy]) / 2 - axes.sum(1) * step * (n - 1) / 2
     turned = sitk.Resample(plane, (n, n), sitk.Transform(), sitk.sitkLinear, origin, (step, step), axes.ravel())
-    curve = depth_dose(dose, Grid(dose.shape, (sx, sy, 3.0)), (dx, dy))
+    curve = depth_dose(dose, Grid(dose.shape, (sx, sy, 3.0)), (dx, dy, 0))
     np.testing.assert_allclose(curve, sitk.GetArrayFromImage(turned).sum(0), atol=1e-9)
 
 
@@ -64,11 +64,24 @@ def test_storage_order_does_not_change_the_scores(beam):
     assert score_map(*stored, turned, beam) == pytest.approx(score_map(reference, predicted, GRID, beam))
 
 
-def test_a_tilted_grid_has_no_idd():
-    tilted = Grid(GRID.shape_zyx, GRID.spacing_xyz_mm, direction=(1, 0, 0, 0, 0.96, -0.28, 0, 0.28, 0.96))
-    scores = score_map(blob(), blob(), tilted, PHOTON)
-    assert math.isnan(scores["idd"])
-    assert scores["beam_mae"] == 0
+@pytest.mark.parametrize("direction", [(0, 0, 1), (0.6, 0, -0.8), (2 / 7, -3 / 7, 6 / 7), (0.8, 0.6, 0.001)])
+@pytest.mark.parametrize("axes", [(1, 0, 0, 0, 1, 0, 0, 0, 1), (1, 0, 0, 0, 0.96, -0.28, 0, 0.28, 0.96)])
+def test_depth_dose_across_the_slices_is_a_gaussians_own_integral(direction, axes):
+    grid, sigma_mm = Grid(GRID.shape_zyx, GRID.spacing_xyz_mm, direction=axes), 7.0
+    offset_mm = np.array([6.0, -3.0, 2.0])  # from the grid's middle
+    points_mm = grid.to_mm(np.moveaxis(np.indices(grid.shape_zyx)[::-1], 0, -1)) - grid.corners_mm.mean(0) - offset_mm
+    curve = depth_dose(np.exp(-0.5 * (points_mm**2).sum(-1) / sigma_mm**2), grid, direction) * 2 * 3
+    depth_mm = 2 * (np.arange(len(curve)) - (len(curve) - 1) / 2) - offset_mm @ direction
+    expected = 2 * np.pi * sigma_mm**2 * np.exp(-0.5 * (depth_mm / sigma_mm) ** 2)
+    assert abs(curve - expected).max() < 0.04 * expected.max()  # steps of 3 mm, sampled at 2 mm
+    assert curve.sum() == pytest.approx(expected.sum(), rel=1e-4)
+    assert curve @ depth_mm / curve.sum() == pytest.approx(0, abs=0.01)
+
+
+def test_idd_follows_a_turned_couch():
+    vertex, reference = ControlPoint(90.0, (0.0, 0.0, 0.0), 1000.0, (0.0,), (1.0,), couch_deg=90), blob(sigma=2)
+    assert score_map(reference, np.roll(reference, 3, (1, 2)), GRID, vertex)["idd"] == pytest.approx(0, abs=1e-9)
+    assert score_map(reference, np.roll(reference, 3, 0), GRID, vertex)["idd"] > 0.1
 
 
 def test_net_rms_finds_an_error_smaller_than_the_noise():
@@ -115,7 +128,5 @@ def test_bad_arguments_are_refused_by_name():
         score_map(blob(), blob()[1:], GRID, PROTON)
     with pytest.raises(InputError, match="tissue"):
         score_map(blob(), blob(), GRID, PROTON, noise_zyx=blob())
-    with pytest.raises(InputError, match="axial"):
-        score_map(blob(), blob(), GRID, Beamlet((-1000.0, 0.0, 5.0), (0.0, 0.0, 0.0), 100.0))
     with pytest.raises(InputError, match="no direction"):
         score_map(blob(), blob(), GRID, Beamlet((0.0, 0.0, 0.0), (0.0, 0.0, 0.0), 100.0))

@@ -218,12 +218,11 @@ def test_a_control_point_must_be_whole(read, key):
         ("proton", "PatientSupportAngle", 90, "only 0 degrees"),
         ("photon", "wedge_angle", 30, "accessory is not modelled"),
         ("photon", "bolus", True, "accessory is not modelled"),
-        ("photon", "jaw_x_mm", [-10, 10], "only jaws that are open"),
-        ("photon", "Couch Angle", -15, "only 0 degrees"),
+        ("photon", "jaws", "10x10", "only jaws that are open"),
+        ("proton", "Couch Angle", -15, "only 0 degrees"),
         ("photon", "MU", 120, "a 'weight'"),
         ("photon", "CumulativeMetersetWeight", 100, "a 'weight'"),
-        ("photon", "patient_position", "FFP", "head-first supine"),
-        ("photon", "energy", "18X", "only 6 MV"),
+        ("photon", "energy", "6 MeV", "its nominal energy alone"),
     ],
 )
 def test_what_is_not_modelled_is_refused_by_name(read, level, particle, key, value, cause):
@@ -235,8 +234,8 @@ def test_what_is_not_modelled_is_refused_by_name(read, level, particle, key, val
     ("particle", "extra"),
     [
         ("proton", {"rangeShifter": {"ID": 0, "eqThickness": 0}, "patient_position": "HFP", "particle": "protons"}),
-        ("photon", {"wedges": [], "jaws": [-200, 200], "patient_position": "HFS", "energy": "6X", "MU": 120}),
-        ("photon", {"table_angle": 360, "notes": {"fractions": 30, "wedge": 60}, "bolus": None}),
+        ("photon", {"wedges": [], "jaws": [-200, 200], "patient_position": "", "energy": "6X", "MU": 120}),
+        ("photon", {"couch_angle": 0, "notes": {"fractions": 30, "wedge": 60}, "bolus": None}),
     ],
 )
 def test_keys_that_agree_with_the_model_change_nothing(read, particle, extra):

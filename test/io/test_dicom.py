@@ -1,3 +1,4 @@
+import re
 import runpy
 import tarfile
 from pathlib import Path
@@ -279,10 +280,15 @@ def test_an_unusable_series_is_refused(tmp_path, capfd, edit, cause):
     assert cause in refusal(tmp_path, capfd)
 
 
-@pytest.mark.parametrize("position", ["HFP", "FFS", "FFP", "HFDL"])
+@pytest.mark.parametrize("position", ["LFP", "AFDR", "SITTING"])
 def test_other_patient_positions_are_refused_by_name(tmp_path, capfd, position):
     write_series(tmp_path, PatientPosition=position)
-    assert f"PatientPosition: only head-first supine (HFS) is modelled, got '{position}'" in refusal(tmp_path, capfd)
+    assert re.search(f"PatientPosition: expected one of HFS, .*, got '{position}'", refusal(tmp_path, capfd))
+
+
+def test_slices_of_two_positions_are_refused(tmp_path, capfd):
+    write_series(tmp_path, edit=on_slice(2, PatientPosition="FFS"))
+    assert "PatientPosition: the slices disagree" in refusal(tmp_path, capfd)
 
 
 def test_a_wrong_width_is_not_taken_for_padding(tmp_path, capfd):

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from pydicom import Dataset, uid
 from beam3r.errors import InputError
 from beam3r.io import schema
 from beam3r.io.plans import read_plan, write_plan
+from beam3r.machine import challenge_machine
 from beam3r.plan.beams import Beamlet, ControlPoint, PlannedBeam
 
 PHOTON = """{"beams": [{"beam_idx": 2, "SAD": 1000, "iso_center": [1, 2, 3.5], "num_mlc_leaf_pairs": 2,
@@ -63,7 +65,12 @@ def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(read, encoding):
         (PHOTON, '"cp_idx": 8', '"cp_idx": 7', "control_points[1]: has the same indices as beams[0].control_points[0]"),
         (PHOTON, '"weight"', '"Weight"', "control_points[0]: 'Weight' is 0.25, but it would be ignored"),
         (PHOTON, '"SAD"', '"weight": 2, "SAD"', "beams[0]: 'weight' is 2, but it would be ignored"),
-        (PHOTON, '"SAD"', '"table_angle": 30, "SAD"', "'table_angle' is 30, but only 0 degrees"),
+        (PHOTON, '"SAD"', '"patient_position": "prone", "SAD"', "beams[0].patient_position: expected one of HFS"),
+        (PHOTON, '"SAD"', '"couch_angle": 30, "TableAngle": 0, "SAD"', "'couch_angle' has two values"),
+        (PHOTON, '"cp_idx": 8', '"couch_angle": 30', "control_points[1].couch_angle differs from its beam's"),
+        (PHOTON, '"cp_idx": 8', '"patient_position": "FFS"', "control_points[1].patient_position differs from its"),
+        (PHOTON, '"SAD"', '"energy": "6FFF", "SAD"', "'energy' is '6FFF', but the machine gives the spectrum"),
+        (PROTON, '"rays"', '"couch_angle": 90, "rays"', "'couch_angle' is 90, but only 0 degrees"),
         (PHOTON, '"cp_idx": 8', '"iso_center": [0, 0, 0]', "control_points[1].iso_center differs from its beam's"),
         (PHOTON, '"SAD"', '"SAD": 900, "SAD"', "'SAD' has two values"),
         (PHOTON, '{"beams": [', '{"beams": [{"rays": []}, ', "mixes"),
@@ -183,12 +190,42 @@ def test_a_known_key_is_refused_where_it_would_be_ignored(read, text, level, key
 @every_level
 def test_what_the_model_fixes_may_be_stated_at_every_level(read, text, level):
     same = {"SAD": 1000, "iso_center": [1, 2, 3.5], "patient_position": "HFS", "range_shifter": "none"}
-    assert read(changed(text, level, couch_angle=0, collimator_angle=0, **same)) == read(text)
-    if (text, level) == (PHOTON, 1):  # the engine then computes it or refuses it
-        assert {each.beam.couch_deg for each in read(changed(text, level, couch_angle=90))} == {90}
-    else:
-        with pytest.raises(InputError, match=r"couch_angle(' is 90, but only 0 degrees| differs from)"):
-            read(changed(text, level, couch_angle=90))
+    stated = read(changed(text, level, couch_angle=0, collimator_angle=0, **same))
+    assert [each.beam.direction.tolist() for each in stated] == [each.beam.direction.tolist() for each in read(text)]
+
+
+@pytest.mark.parametrize("level", [0, 1])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"couch_angle": 270, "collimator_angle": 15, "patient_position": "FFP"},
+        {"PatientSupportAngle": 270, "BeamLimitingDeviceAngle": 15, "PatientPosition": "ffp "},
+    ],
+)
+def test_the_setup_is_read_from_the_plan_or_the_beam_and_is_written_back(read, tmp_path, level, keys):
+    beams = [each.beam for each in read(changed(PHOTON, level, **keys))]
+    assert {(beam.couch_deg, beam.collimator_deg, beam.patient_position) for beam in beams} == {(270, 15, "FFP")}
+    write_plan(tmp_path / "again.json", beams)
+    assert [each.beam for each in read_plan(tmp_path / "again.json")] == beams
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("keys", "changes", "message"),
+    [
+        ({"energy": "18X"}, {"spectrum_edges_mev": (0, 18), "spectrum_weights": (1,)}, "'energy' is '18X'.* only 6 MV"),
+        ({"jaw_x_mm": [-110, 110]}, {"jaw_mm": 110}, "'jaw_x_mm' is .*only jaws that are open to 200 mm"),
+        ({"couch_angle": 0, "NominalBeamEnergy": 7}, {"spectrum_edges_mev": (0, 7), "spectrum_weights": (1,)}, "6 MV"),
+    ],
+)
+def test_the_machine_must_bear_out_a_stated_energy_and_jaws(read, level, keys, changes, message):
+    machine = replace(challenge_machine("photon"), leaf_pairs=2)
+    plan = read(changed(PHOTON, level, **keys))
+    with pytest.raises(InputError, match=message):
+        for planned in plan:
+            machine.check(planned.beam)
+    for planned in plan:
+        replace(machine, **changes).check(planned.beam)
 
 
 @pytest.mark.parametrize("particle", ["photon", "proton"])

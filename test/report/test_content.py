@@ -14,7 +14,7 @@ from beam3r.errors import InputError
 from beam3r.evaluation.gamma import GammaCriteria
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import from_sitk, to_sitk
-from beam3r.plan.beams import PlannedBeam
+from beam3r.plan.beams import Beamlet, PlannedBeam
 from beam3r.report import Study, content, layers, write_page
 
 
@@ -136,6 +136,23 @@ def test_beamlets_are_grouped_by_direction_and_summed_by_spot(page, aim):
     assert (front["gantry_deg"], side["gantry_deg"]) == pytest.approx((0, 90), abs=0.1)
     assert front["spots"] == [[-5, 2, 2], [5, -2, 4]]
     assert front["caption"].startswith("3 beamlets · 90 to 110 MeV · 6 ")
+
+
+def test_the_view_follows_position_couch_and_collimator(page, aim):
+    point = aim("photon", 90, tips_mm=(6, 18), pairs=[41])
+    turned = replace(point, collimator_deg=90, couch_deg=90, patient_position="FFP")
+    straight, field = page(plan=[PlannedBeam("a", point), PlannedBeam("b", turned)])["fields"]
+    assert (straight["sides"], straight["setup"]) == ("APSI", [])
+    assert (field["sides"], field["setup"]) == ("PALR", ["Collimator 90°", "Couch 90°", "FFP"])
+    assert field["axes"][0] == [0, 0, -1] and "integrated" in field
+    assert field["probe_uv_mm"] == pytest.approx([-7.5, 12])  # a quarter turn anticlockwise from 12, 7.5
+
+
+def test_a_diverging_vertex_field_is_one_view(page):
+    targets_mm = [(x, y, 0) for x in range(-30, 31, 10) for y in range(-30, 31, 10)]
+    rays = [Beamlet((0, 0, 1000), target_mm, 90) for target_mm in targets_mm] + [Beamlet((1000, 0, 0), (0, 0, 0), 90)]
+    fields = page(plan=[PlannedBeam("a", ray) for ray in rays])["fields"]
+    assert {len(field["spots"]): field["axes"][0] for field in fields} == {49: [0, 0, -1], 1: [-1, 0, 0]}
 
 
 def test_a_reference_on_another_grid_is_scored_in_place(page, phantom):

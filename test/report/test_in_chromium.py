@@ -1,6 +1,7 @@
 """The page as a reader uses it. Every test also fails on any script error."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -128,6 +129,18 @@ def test_an_oblique_mr_with_spots_is_shown_in_patient_axes(browser, path, phanto
     assert readout_gy(browser) == pytest.approx(phantom.gy_at(*cursor_mm(browser)), abs=0.003)
     signal = re.match(r"Signal (\S+)", browser.texts("#readout")[0])[1]
     assert float(signal) == pytest.approx(400 + 3 * cursor_mm(browser)[0], abs=2)
+
+
+def test_a_turned_aperture_and_its_depth_dose_lie_where_the_beam_does(browser, path, phantom, aim):
+    point = replace(aim("photon", 90, tips_mm=(10, 20), pairs=[41, 42]), collimator_deg=90, couch_deg=90)
+    write_report(path, phantom.ct, phantom.dose, plan=[PlannedBeam("a", point)])
+    browser.open(path)
+    assert "Gantry 90° · Collimator 90° · Couch 90°" in browser.texts("#field-caption")[0]
+    assert browser.run("openings(eye.field)[0]") == [[-5, 10], [-5, 20], [-10, 20], [-10, 10]]
+    # From the feet, the view's right is posterior and its top is the patient's left.
+    direction = np.array([15, -10, 1000]) / np.linalg.norm([15, -10, 1000])
+    assert browser.run("rayThrough([-10, 15]).direction") == pytest.approx(direction)
+    assert not re.search("NaN|undefined|Infinity", browser.run("document.querySelector('main').innerHTML"))
 
 
 def test_no_dose_no_plan_and_one_slice_still_make_a_page(browser, path, phantom):

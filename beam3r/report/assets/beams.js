@@ -1,4 +1,4 @@
-// The beam's-eye view and the depth doses. Seen from the source, u runs to the right and v up, towards the head.
+// The beam's-eye view and the depth doses. Seen from the source, u runs to the right and v up, towards the gantry.
 
 const RADIOGRAPH_PIXELS = 3; // canvas pixels to one ray
 const CURVES = {
@@ -20,14 +20,22 @@ function setUpBeams() {
 
 const uvOf = (x, y) => [(x - byId("eye").width / 2) * eye.pixelMm, eye.middleVMm - (y - byId("eye").height / 2) * eye.pixelMm];
 
+// The corners of each open leaf pair, as u and v.
+function openings({ openings_mm: rectangles = [], leaves_to_uv: turn }) {
+  const toUv = ([travel, stacking]) => [0, 1].map((axis) => travel * turn[0][axis] + stacking * turn[1][axis]);
+  return rectangles.map(([left, right, lower, upper]) => [[left, lower], [right, lower], [right, upper], [left, upper]].map(toUv));
+}
+
 function chooseField() {
   const index = byId("field").valueAsNumber, field = content.fields[index], { width, height } = byId("eye");
   const caption = field.caption ?? "No plan was given, so this is a parallel view through the dose maximum";
-  byId("field-caption").textContent = `${index + 1} of ${content.fields.length} · Gantry ${+field.gantry_deg.toFixed(1)}° · ${caption}`;
+  const parts = [`${index + 1} of ${content.fields.length}`, `Gantry ${+field.gantry_deg.toFixed(1)}°`, ...field.setup, caption];
+  byId("field-caption").textContent = parts.join(" · ");
 
   // Frame the image's length, and widen that until the whole aperture fits.
-  const corners = field.spots ?? (field.openings_mm ?? []).flatMap(([left, right, lower, upper]) => [[left, lower], [right, upper]]);
-  const [lowest, highest] = extentMm[2].map((z) => clamp(z - field.centre_mm[2], -200, 200));
+  const corners = field.spots ?? openings(field).flat();
+  const spansMm = extentMm.map((ends, axis) => ends.map((end) => (end - field.centre_mm[axis]) * field.axes[2][axis]));
+  const [lowest, highest] = [Math.min, Math.max].map((pick) => clamp(spansMm.reduce((sum, span) => sum + pick(...span), 0), -200, 200));
   eye.middleVMm = (lowest + highest) / 2;
   eye.pixelMm = corners.reduce(
     (mm, [u, v]) => Math.max(mm, (2.4 * Math.abs(u)) / width, (2.4 * Math.abs(v - eye.middleVMm)) / height),
@@ -41,9 +49,9 @@ function chooseField() {
 
 // The part of the ray through (u, v) that lies within the image: its start, unit direction and length.
 function rayThrough([u, v]) {
-  const { centre_mm: centre, direction_xy: [x, y], source_distance_mm: distance } = eye.field;
-  const offset = [u * y, -u * x, v], point = along(centre, offset, 1);
-  const heading = along([x, y, 0], offset, distance ? 1 / distance : 0);
+  const { centre_mm: centre, axes: [ahead, right, up], source_distance_mm: distance } = eye.field;
+  const offset = along(along([0, 0, 0], right, u), up, v), point = along(centre, offset, 1);
+  const heading = along(ahead, offset, distance ? 1 / distance : 0);
   const direction = along([0, 0, 0], heading, 1 / Math.hypot(...heading));
   let [enter, leave] = [-Infinity, Infinity];
   extentMm.forEach((ends, axis) => {
@@ -93,7 +101,7 @@ function drawEye() {
   context.transform(1 / pixelMm, 0, 0, -1 / pixelMm, width / 2, height / 2 + eye.middleVMm / pixelMm); // now in u, v
   Object.assign(context, { lineWidth: 1.5 * pixelMm, strokeStyle: "#ffd43b", fillStyle: "#ffd43b40" });
   const delivered = new Path2D();
-  for (const [left, right, lower, upper] of field.openings_mm ?? []) delivered.rect(left, lower, right - left, upper - lower);
+  for (const corners of openings(field)) delivered.addPath(new Path2D(`M${corners.join(" ")}Z`));
   const heaviest = (field.spots ?? []).reduce((most, spot) => Math.max(most, spot[2]), 0) || 1;
   for (const [u, v, weight] of field.spots ?? []) {
     const radiusMm = 2.5 * Math.sqrt(weight / heaviest);
@@ -110,8 +118,7 @@ function drawEye() {
   context.stroke(probe);
   context.restore();
 
-  const quarter = Math.round(field.gantry_deg / 90) % 4;
-  annotate(context, `${["RL", "AP", "LR", "PA"][quarter]}SI`, pixelMm);
+  annotate(context, field.sides, pixelMm);
 }
 
 function doseCurves(first, step, valuesOf) {
