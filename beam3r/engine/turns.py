@@ -72,12 +72,12 @@ def _rays_into_plane(beamlets: list[Beamlet], upright: Grid) -> list[tuple[Turn,
     ends_mm = np.array([(beamlet.source_mm, beamlet.target_mm) for beamlet in beamlets])
     directions = ends_mm[:, 1] - ends_mm[:, 0]
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    corners_mm, image_axes = upright.corners_mm, _image_axes(upright)
+    corners_mm, (image_axes, has_thick_slices) = upright.corners_mm, _image_axes(upright)
     middle_mm, radius_mm = corners_mm.mean(0), math.dist(corners_mm[0], corners_mm[-1]) / 2
     nearest_mm = ends_mm[:, 1] + directions * ((middle_mm - ends_mm[:, 1]) * directions).sum(1, keepdims=True)
 
     found: dict[int, tuple[Turn, Beam]] = {}
-    for tilt, members in _by_tilt(directions, image_axes).items():
+    for tilt, members in _by_tilt(directions, image_axes, has_thick_slices).items():
         turn = _room_turns(upright)[1] if tilt is None else Turn.of(_tilting(*tilt) @ image_axes)
         if tilt is not None and tilt[1] not in (0, math.pi / 2):
             reached_mm = np.concatenate(
@@ -94,16 +94,19 @@ def _rays_into_plane(beamlets: list[Beamlet], upright: Grid) -> list[tuple[Turn,
     return [found[i] for i in range(len(beamlets))]
 
 
-def _image_axes(upright: Grid) -> np.ndarray:
-    """As the rows of a rotation. The last runs across the slices, since the model's voxels are longest that way."""
+def _image_axes(upright: Grid) -> tuple[np.ndarray, bool]:
+    """As the rows of a rotation, and whether the slices are thick. If so the last crosses them, as in the model."""
     left, _, right = np.linalg.svd(upright.axes)  # headers round them
     axes = np.eye(3) if is_aligned(upright) else (left @ right).T
     _, middle_mm, thickest_mm = sorted(upright.spacing_xyz_mm)
-    across = upright.spacing_xyz_mm.index(thickest_mm) if thickest_mm > THICK_SLICE * middle_mm else 2
-    return np.roll(axes, 2 - across, axis=0)
+    is_thick = thickest_mm > THICK_SLICE * middle_mm
+    across = upright.spacing_xyz_mm.index(thickest_mm) if is_thick else 2
+    return np.roll(axes, 2 - across, axis=0), is_thick
 
 
-def _by_tilt(directions: np.ndarray, image_axes: np.ndarray) -> dict[tuple[int, float] | None, list[int]]:
+def _by_tilt(
+    directions: np.ndarray, image_axes: np.ndarray, has_thick_slices: bool
+) -> dict[tuple[int, float] | None, list[int]]:
     """The rays that share the arguments of `_tilting`. None has those that need no turn, but cross the slices."""
     groups: dict[tuple[int, float] | None, list[int]] = defaultdict(list)
     known_rad = {(0, round(math.pi / 2 / PARALLEL_RAD)): math.pi / 2}  # by axis, and in steps of the tolerance
@@ -111,6 +114,8 @@ def _by_tilt(directions: np.ndarray, image_axes: np.ndarray) -> dict[tuple[int, 
     for index, ((x, y, z), rise) in enumerate(rays):
         if abs(z) <= PARALLEL_RAD:
             groups[0, 0.0].append(index)
+        elif not has_thick_slices and min(abs(x), abs(y)) <= PARALLEL_RAD:  # other planes serve as its slices
+            groups[int(abs(x) > PARALLEL_RAD), math.pi / 2].append(index)
         elif abs(rise) <= PARALLEL_RAD:
             groups[None].append(index)
         else:

@@ -31,6 +31,11 @@ class _Pass(NamedTuple):
     slopes: np.ndarray
     offset: float
 
+    @property
+    def moves_whole_cells(self) -> bool:
+        """As along the axis of a turn, if the spacings agree there."""
+        return bool((self.slopes == np.eye(3)[self.axis]).all()) and abs(self.offset - round(self.offset)) < 1e-6
+
     def span(self, ranges: np.ndarray) -> np.ndarray:
         """The old cells under these ranges of new ones. A range is a first cell and one past the last."""
         ends = self.slopes[:, None] * ranges
@@ -64,6 +69,7 @@ class Averaging:
         for axis in first, middle, last:
             to_mixed[axis] = np.eye(4)[axis]
             row = to_source[axis] @ np.linalg.inv(to_mixed)
+            row = row.round(12)  # so that zeros and ones are exact
             self._passes.append(_Pass(axis, row[:3], row[3]))
 
     def __call__(self, start_zyx: Index, values_zyx: Tensor, target_start_zyx: Index, shape_zyx: Index) -> Tensor:
@@ -115,14 +121,20 @@ class Averaging:
     def _apply(self, step: _Pass, values: Tensor, ranges: np.ndarray, new_range: np.ndarray) -> Tensor:
         """The averages between the new edges. `ranges`, which says where `values` lie, is brought up to date."""
         axis, count = step.axis, values.shape[step.axis]
+        if step.moves_whole_cells:
+            shift, ranges[axis] = round(step.offset) - ranges[axis, 0], new_range
+            low, high = (new_range + shift).tolist()
+            before, after = max(-low, 0), max(high - count, 0)
+            return functional.pad(values, (0, 0) * (2 - axis) + (before, after)).narrow(axis, low + before, high - low)
         edges = values.new_full((1, 1, 1), step.offset - ranges[axis, 0])
         ranges[axis] = new_range
-        for other in sorted(range(3), key=axis.__eq__):
+        for other in sorted(np.flatnonzero(step.slopes).tolist(), key=axis.__eq__):
             low, high = ranges[other] + ((0, 1) if other == axis else 0.5)
             places = torch.arange(low, high, dtype=values.dtype, device=values.device)
             edges = edges + (step.slopes[other] * places).view([-1 if a == other else 1 for a in range(3)])
         cell = edges.clamp_(0, count).floor().clamp_(max=count - 1)
-        part, cell = edges.sub_(cell), cell.long()
+        shape = [edges.shape[axis] if other == axis else values.shape[other] for other in range(3)]
+        part, cell = edges.sub_(cell), cell.long().expand(shape)  # lines that shift alike share their edges
         own = values.gather(axis, cell)
         before = functional.pad(values.cumsum(axis), (0, 0) * (2 - axis) + (1, 0)).gather(axis, cell)
         if self._smooth:  # the cubic through the running sum, whose slopes are the spline's values at the edges

@@ -157,6 +157,14 @@ def test_turning_patient_and_beam_together_changes_nothing(no_field, aim, partic
     assert rms(found, doses(no_field[particle], ct, [beam])[0]) < 2e-3
 
 
+def test_an_image_of_cubes_has_no_slices_to_tell_a_turn_by(shipped, aim):
+    ct, beam = ball(lung=True), aim("proton", 40, MIDDLE_MM, energy_mev=80)
+    turn = Rotation.from_euler("y", 70, degrees=True)
+    turned = replace(beam, source_mm=turn.apply(beam.source_mm), target_mm=turn.apply(beam.target_mm))
+    (found,) = doses(shipped["proton"], Image(ct.grid.turned(turn.as_matrix()), ct.values_zyx), [turned])
+    assert rms(found, doses(shipped["proton"], ct, [beam])[0]) < 2e-3
+
+
 def mixed(aim, particle):
     if particle == "proton":
         return [ray(each) for each in [(1, 0, 0), (3, 1, 2), (0, 0, 1), (3, 1, 2), (1, 4, -1), (0, 1, 0), (4, 0, 1)]]
