@@ -89,7 +89,7 @@ class Image:
 
     grid: Grid
     values_zyx: np.ndarray
-    made_with: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # if we made it; see io.made_with
+    made_with: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # see io.made_with
 
     def __post_init__(self) -> None:
         if self.values_zyx.shape != self.grid.shape_zyx:

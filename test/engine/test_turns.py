@@ -14,9 +14,13 @@ from beam3r.engine import DoseEngine, Patient
 from beam3r.engine.patient import TURNS_KEPT
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, Image
+from beam3r.io.cases import CaseFolder
+from beam3r.io.images import write_image
+from beam3r.io.plans import write_plan
 from beam3r.machine import challenge_machine
 from beam3r.plan.beams import Beamlet
 from beam3r.simulation.sources import primaries
+from beam3r.training.labels import Scorer, find_labels
 
 LEFT, POSTERIOR, HEAD = np.eye(3)
 RIGHT, ANTERIOR, FEET = -np.eye(3)
@@ -213,7 +217,7 @@ def test_only_a_few_turns_are_held_at_once(shipped, monkeypatch):
     monkeypatch.setattr(engine, "_terms", lambda patient, beams: [([], None)])
     gc.disable()
     try:
-        engine.summed(engine.prepare(ball(size_mm=(12, 12, 12))), [ray((30, 0, z)) for z in range(1, 21)], [1] * 20)
+        engine.summed(engine.prepare(ball(size_mm=(12, 12, 12))), [ray((30, 7, z)) for z in range(1, 21)], [1] * 20)
     finally:
         gc.enable()
     assert len(most) == 20 and max(most) <= TURNS_KEPT + 3
@@ -245,3 +249,15 @@ def test_a_turned_ray_that_misses_gives_zeros(shipped):
     engine, ct, rays = shipped["proton"], ball((4.0, 4.0, 4.0)), [ray((3, 1, 2), (0, 400, z)) for z in (0, 900)]
     assert not any(dose.any() for beam in rays for dose in doses(engine, ct, [beam]))
     assert not engine.summed(engine.prepare(ct), rays, [1, 1]).values_zyx.any()
+
+
+def test_training_scores_a_turned_label_through_the_same_path(shipped, tmp_path):
+    engine, ct, case = shipped["proton"], ball((4.0, 4.0, 4.0)), CaseFolder(tmp_path / "case")
+    write_image(case.ct_path, ct)
+    write_plan(case.plan_path, [ray(FEET)])
+    losses = []
+    for direction in FEET, LEFT:
+        write_image(case.dose_folder / "Dose_B0_R0_L0.mha", Image(ct.grid, doses(engine, ct, [ray(direction)])[0]))
+        with torch.no_grad():
+            losses.append(float(Scorer(engine.model, engine.device).loss(*find_labels([case.folder]))))
+    assert losses[0] < 0.01 and losses[1] > 0.1
