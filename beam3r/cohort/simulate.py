@@ -1,4 +1,4 @@
-"""Monte Carlo labels for every case. A map that exists is finished, so these need no records."""
+"""Monte Carlo labels for every case. Each case keeps its own account of what is finished."""
 
 from collections.abc import Sequence
 from functools import partial

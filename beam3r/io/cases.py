@@ -53,6 +53,11 @@ class CaseFolder:
         return self.folder / "simulation.json"
 
     @property
+    def ledger_path(self) -> Path:
+        """What each map was simulated from."""
+        return self.folder / "simulated_from.json"
+
+    @property
     def machine_path(self) -> Path:
         return self.folder / "machine.json"
 
@@ -60,11 +65,13 @@ class CaseFolder:
         """The machine that the case records. `simulate` before 0.3 recorded only its transport, and had no air."""
         if self.machine_path.exists():
             return load_machine(self.machine_path)
+        return vacuum_machine(read_plan(self.plan_path)[0].beam.particle) if self.was_simulated() else None
+
+    def was_simulated(self) -> bool:
+        """By `simulate`, which records its transport."""
         with naming(self.record_path):
             record = load_json(self.record_path) if self.record_path.exists() else None
-        if isinstance(record, dict) and "transport" in record:
-            return vacuum_machine(read_plan(self.plan_path)[0].beam.particle)
-        return None
+        return isinstance(record, dict) and "transport" in record
 
     def exists(self) -> bool:
         """Any one part marks a case, so that an incomplete one is refused and not passed over."""

@@ -24,6 +24,7 @@ from beam3r.plan.beams import ControlPoint, Particle, PlannedBeam, positioned
 from beam3r.progress import Progress, silent
 from beam3r.simulation.anatomy import patient_variant, phantom
 from beam3r.simulation.geant4 import Transport, monte_carlo
+from beam3r.simulation.ledger import Ledger
 from beam3r.simulation.plans import Fields, displaced, draw_beams
 from beam3r.simulation.sources import nominal_histories
 from beam3r.simulation.spectra import DRAWN, SPECTRUM_KEYS, with_drawn_spectrum
@@ -111,7 +112,7 @@ def draw_case(root: Path, ct_path: Path | None, variant: int, drawing: Drawing) 
 
 
 def simulate_case(folder: Path, simulation: Simulation, progress: Progress = silent) -> int:
-    """Write the dose of every beam of the case's plan that has none yet, and return how many those were."""
+    """Write the dose of every beam of the case's plan that has none or a stale one, and return how many those were."""
     case = CaseFolder(folder)
     name, plan_path = case.name, case.plan_path
     plan = read_plan(plan_path)
@@ -119,16 +120,17 @@ def simulate_case(folder: Path, simulation: Simulation, progress: Progress = sil
     for planned in plan:
         with naming(plan_path, planned.name):
             check_beam(machine, planned.beam)
-    missing = [planned for planned in plan if not map_path(case.dose_folder, planned).exists()]
-    if not missing:
-        return 0
     ct = read_ct(case.ct_path)
+    ledger = Ledger(case, ct, machine, plan)
+    if not (missing := [planned for planned in plan if not ledger.is_finished(planned)]):
+        return 0
     if not np.allclose(ct.grid.direction, IDENTITY):
         raise InputError(f"{case.ct_path}: direction: a case must be stored along the LPS axes")
     with naming(plan_path):
         missing = [replace(planned, beam=positioned(planned.beam, ct.patient_position)) for planned in missing]
     nominal = [nominal_histories(planned.beam, machine) for planned in plan]
     _record(case, simulation, machine, nominal, resumed=len(missing) < len(plan))
+    ledger.begin(missing)
     body = body_mask(ct.values_zyx)
 
     def write(maps: Path, planned: PlannedBeam, dose_gy: np.ndarray) -> None:
@@ -146,6 +148,8 @@ def simulate_case(folder: Path, simulation: Simulation, progress: Progress = sil
                 write(case.dose_folder, planned, (first + second) / 2)
             else:
                 write(case.dose_folder, planned, simulate(planned.beam, simulation.histories, rng))
+                map_path(case.noise_folder, planned).unlink(missing_ok=True)  # it was an earlier map's
+            ledger.finish(planned)
             advance()
     return len(missing)
 
@@ -162,13 +166,11 @@ def _record(
     case: CaseFolder, simulation: Simulation, machine: Machine, nominal: Sequence[float], resumed: bool
 ) -> None:
     path = case.record_path
-    record = {
-        "transport": simulation.transport,
-        "histories_per_map": simulation.histories,
-        SHARE_KEY: simulation.histories / max(float(np.mean(nominal)), 1),
-    }
+    settings = {"transport": simulation.transport, "histories_per_map": simulation.histories}
+    record = settings | {SHARE_KEY: simulation.histories / max(float(np.mean(nominal)), 1)}  # follows the plan
     with naming(path):
-        if resumed and path.exists() and load_json(path) != record:
+        begun = load_json(path) if resumed and path.exists() else settings
+        if not isinstance(begun, dict) or {key: begun.get(key) for key in settings} != settings:
             raise InputError("this case was begun with other settings; repeat those, or use another folder")
     if not case.machine_path.exists():  # first: a record without it stands for vacuum
         write_machine(case.machine_path, machine)
