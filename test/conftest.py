@@ -66,6 +66,17 @@ def _undo_main(monkeypatch):
         signal.signal(number, handler)
 
 
+@pytest.fixture
+def pymedphys(monkeypatch):
+    """Its gamma as in 0.41, which the challenge calls, but which does not install on this Python.
+
+    0.40 differs only in its default interpolator, which extrapolates. Its other one stops at the grid, as 0.41 does.
+    """
+    shell = pytest.importorskip("pymedphys._gamma.implementation.shell")
+    monkeypatch.setattr(shell, "_run_interp_with_econforge", shell._run_interp_with_scipy, raising=False)
+    return pytest.importorskip("pymedphys")
+
+
 @pytest.fixture(scope="session")
 def shipped():
     return {particle: DoseEngine.load(particle, device="cpu") for particle in ("photon", "proton")}

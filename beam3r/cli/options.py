@@ -29,7 +29,7 @@ Scheduler = Annotated[
         "--scheduler", metavar="ADDRESS", help="Spread the cases over this Dask cluster; needs beam3r[cluster]."
     ),
 ]
-Gamma = Annotated[bool, typer.Option(help="Compute gamma against the reference; needs beam3r[evaluate].")]
+Gamma = Annotated[bool, typer.Option(help="Compute gamma against the reference.")]
 GammaPercent = Annotated[float, typer.Option(metavar="PERCENT", help="Dose criterion.")]
 GammaMm = Annotated[float, typer.Option(metavar="MM", help="Distance criterion.")]
 GammaLocal = Annotated[

@@ -1,9 +1,7 @@
-"""Gamma pass rate, computed by pymedphys."""
+"""The gamma test of a dose against a reference, on any two grids."""
 
 import math
-import threading
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import numpy as np
 
@@ -12,15 +10,9 @@ from beam3r.geometry.boxes import bounding_box
 from beam3r.geometry.grid import Grid, Image, as_index, as_vector
 from beam3r.geometry.sampling import SAME_POINT_MM, index_map, sample
 
-# A match beyond the distance criterion cannot pass, so this gives the rate of the challenge's limit of 2, sooner.
-# It must exceed 1, because pymedphys clips gamma to it.
-MAX_GAMMA = 1.01
-SEARCH_BYTES = 2**28
 TURNED_VOXELS = 2**23
 
 Axes = tuple[np.ndarray, ...]
-
-_searching = threading.Lock()  # Numba's fallback thread pool, which pymedphys uses, aborts if two threads enter it
 
 
 @dataclass(frozen=True)
@@ -40,11 +32,6 @@ class GammaCriteria:
     def __str__(self) -> str:
         kind = "local" if self.local else "global"
         return f"{kind} {self.dose_percent:g} %/{self.distance_mm:g} mm above {self.cutoff_percent:g} %"
-
-
-def require_pymedphys() -> None:
-    if find_spec("pymedphys") is None:
-        raise InputError("gamma: pymedphys is not installed; install beam3r[evaluate], or pass --no-gamma")
 
 
 def gamma_pass_percent(
@@ -67,41 +54,28 @@ def gamma_passes(
 
     The dose is searched on its own grid, which must hold all those voxels.
     """
-    require_pymedphys()
-    import pymedphys
+    from beam3r.evaluation.gamma_search import find_matches  # Numba is slow to import
 
     scored = reference.values_zyx >= np.float64(criteria.cutoff_percent / 100 * prescription_gy)
     passed = np.zeros_like(scored)
     if not scored.any():
         return scored, passed
     box = bounding_box(scored)
-    reference_gy = reference.values_zyx[box].astype(float)
+    reference_gy = np.where(scored[box], reference.values_zyx[box].astype(float), np.nan)
     points = reference.grid.crop(as_index([axis.start for axis in box]), as_index(reference_gy.shape))
-    reference_axes, dose_axes, dose_gy = _on_common_axes(points, dose, MAX_GAMMA * criteria.distance_mm)
-    with _searching:
-        gamma = pymedphys.gamma(
-            reference_axes,
-            reference_gy.reshape([len(axis) for axis in reference_axes]),
-            dose_axes,
-            dose_gy,
-            criteria.dose_percent,
-            criteria.distance_mm,
-            lower_percent_dose_cutoff=criteria.cutoff_percent,
-            interp_fraction=10,
-            max_gamma=MAX_GAMMA,
-            local_gamma=criteria.local,
-            global_normalisation=prescription_gy,
-            skip_once_passed=True,
-            ram_available=SEARCH_BYTES,
-        )
-    passed[box] = scored[box] & (gamma.reshape(reference_gy.shape) <= 1)
+    reference_axes, dose_axes, dose_gy = _on_common_axes(points, dose, criteria.distance_mm)
+    wanted_gy = reference_gy.reshape([len(axis) for axis in reference_axes])
+    level_gy = wanted_gy if criteria.local else np.full_like(wanted_gy, prescription_gy)
+    criterion_gy = criteria.dose_percent / 100 * level_gy
+    found = find_matches(reference_axes, wanted_gy, criterion_gy, dose_axes, dose_gy, criteria.distance_mm)
+    passed[box] = found.reshape(reference_gy.shape)
     return scored, passed
 
 
 def _on_common_axes(points: Grid, dose: Image, reach_mm: float) -> tuple[Axes, Axes, np.ndarray]:
     """Coordinates of the points and of the dose within their reach, along the same axes, and that dose.
 
-    Distances do not depend on orientation, so the coordinates are the dose's own, which ascend as pymedphys needs.
+    Distances do not depend on orientation, so the coordinates are the dose's own, which ascend.
     """
     step, start = index_map(points, dose.grid)
     spacing_mm, order = np.array(dose.grid.spacing_xyz_mm[::-1]), abs(step).argmax(0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from beam3r.errors import InputError
 from beam3r.evaluation.cases import Case
-from beam3r.evaluation.gamma import GammaCriteria, require_pymedphys
+from beam3r.evaluation.gamma import GammaCriteria
 from beam3r.evaluation.map_metrics import Scores, score_map, tissue_mask
 from beam3r.evaluation.plan_metrics import Structures, default_prescription_gy, score_plan
 from beam3r.evaluation.predictions import Predictor
@@ -36,8 +36,6 @@ class PlanOptions:
             raise InputError(f"prescription: expected a positive dose in Gy, got {self.prescription_gy}")
         if (self.labels is None) != (self.target_label is None):
             raise InputError("labels: the DVH score needs both --labels and --target")
-        if self.gamma is not None:  # now, and not after the maps have been scored
-            require_pymedphys()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from importlib.util import find_spec
 
 import numpy as np
 
@@ -22,7 +21,6 @@ from beam3r.report.structures import describe_structures
 from beam3r.report.study import Study
 
 MOST_COLOURED = 1.5  # times the 100 % level
-NO_GAMMA = "There is no gamma, because pymedphys is not installed. Install beam3r[evaluate]."
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +74,7 @@ def _add_comparison(page: Json, compared: Comparison, gamma: GammaCriteria | Non
     page["layers"]["difference"] = dose_layer(Image(compared.reference.grid, difference_gy), level_gy)
     page["typical_difference_percent"] = np.nan_to_num(compared.typical_difference_percent(level_gy), nan=100)
     page["notes"] += comparison.extent_notes(compared, level_gy)
-    if gamma is not None and find_spec("pymedphys") is None:
-        log.warning(NO_GAMMA)
-        page["notes"].append(NO_GAMMA)
-    elif gamma is not None:
+    if gamma is not None:
         log.info("Computing gamma, %s", gamma)
         pass_rate, page["layers"]["gamma"] = comparison.gamma(compared, level_gy, gamma)
         page["figures"].append(pass_rate)

@@ -108,7 +108,6 @@ def test_the_command_line_page():
 
 
 def test_the_evaluation_page():
-    pytest.importorskip("pymedphys")
     assert follow("evaluation.md")["scores"]["beam_mae"] == pytest.approx(0, abs=1e-6)
 
 

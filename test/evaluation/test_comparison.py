@@ -33,7 +33,6 @@ def scores(compared):
 
 
 def gamma(compared, *criteria):
-    pytest.importorskip("pymedphys")
     return compared.gamma_passes(1.0, GammaCriteria(*criteria))
 
 

@@ -73,7 +73,6 @@ def test_the_plan_is_the_weighted_sum():
 
 
 def test_gamma_criteria_are_options():
-    pytest.importorskip("pymedphys")
     assert evaluate("cases maps --gamma --gamma-mm 0.01")["mean"]["gamma_percent"] == 50
     report = evaluate("cases maps --gamma --gamma-mm 0.01 --gamma-percent 11 --gamma-global")
     assert report["mean"]["gamma_percent"] == 100

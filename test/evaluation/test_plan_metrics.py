@@ -58,7 +58,6 @@ def test_unusable_label_maps_are_refused():
 
 @pytest.mark.parametrize("slices", [1, 3])
 def test_gamma_counts_every_voxel_above_the_cutoff(slices):
-    pytest.importorskip("pymedphys")
     reference = np.broadcast_to(np.repeat([0.05, 0.2, 1.0], 4), (slices, 3, 12))
     grid = Grid(reference.shape, (50.0, 50.0, 50.0))  # so coarse that distance hardly helps
     predicted = reference + np.repeat([0.01, 0.015, -0.005], 4)
@@ -69,8 +68,7 @@ def test_gamma_counts_every_voxel_above_the_cutoff(slices):
 
 
 @pytest.mark.parametrize("criteria", [GammaCriteria(), GammaCriteria(2, 2, local=False)])
-def test_gamma_equals_the_challenges_call_on_the_whole_grid(criteria):
-    pymedphys = pytest.importorskip("pymedphys")
+def test_gamma_equals_the_challenges_call_on_the_whole_grid(pymedphys, criteria):
     grid = Grid((9, 21, 23), (1.0, 1.5, 3.0), direction=(-1, 0, 0, 0, 1, 0, 0, 0, -1))
     axes = tuple((np.arange(n) - n // 2) * step for n, step in zip(grid.shape_zyx, (3.0, 1.5, 1.0), strict=True))
     z, y, x = np.meshgrid(*axes, indexing="ij")

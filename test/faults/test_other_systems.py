@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 TEST = Path(__file__).parents[1]
 SESSION = """
 import os, runpy, shutil
@@ -50,7 +48,6 @@ command("bench test/cases/proton-ct --maps 2 --no-peer --json bench.json")
 
 
 def test_the_commands_and_the_api_need_nothing_that_only_linux_has(tmp_path):
-    pytest.importorskip("pymedphys")
     (tmp_path / "session.py").write_text(SESSION)
     (tmp_path / "test").symlink_to(TEST)
     command = [sys.executable, "-X", "warn_default_encoding", TEST / "support/without_linux.py", "session.py"]

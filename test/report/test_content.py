@@ -15,7 +15,7 @@ from beam3r.evaluation.gamma import GammaCriteria
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import from_sitk, to_sitk
 from beam3r.plan.beams import Beamlet, PlannedBeam
-from beam3r.report import Study, content, layers, write_page
+from beam3r.report import Study, layers, write_page
 
 
 @pytest.fixture
@@ -165,8 +165,7 @@ def test_a_reference_on_another_grid_is_scored_in_place(page, phantom):
     assert figures(shown)["DVH score"] > 0
 
 
-def test_gamma_marks_the_voxels_that_pymedphys_fails(page, phantom):
-    pymedphys = pytest.importorskip("pymedphys")
+def test_gamma_marks_the_voxels_that_pymedphys_fails(page, phantom, pymedphys):
     reference_gy, low = phantom.dose.values_zyx, phantom.water & (phantom.x < -36)
     dose_gy = (reference_gy * (1 + 0.1 * phantom.block - 0.1 * low)).astype(np.float32)
     shown = page(dose=Image(phantom.grid, dose_gy), reference=phantom.dose, gamma=GammaCriteria(2, 1, local=False))
@@ -176,13 +175,6 @@ def test_gamma_marks_the_voxels_that_pymedphys_fails(page, phantom):
     codes, (x, _, _) = decoded(shown["layers"]["gamma"])
     assert np.count_nonzero(codes > 1) == np.count_nonzero(gamma > 1)
     assert x[codes == 2].max() < -36 and x[codes == 3].min() > 10
-
-
-def test_without_pymedphys_only_gamma_is_left_out(page, phantom, monkeypatch):
-    monkeypatch.setattr(content, "find_spec", lambda name: None)
-    shown = page(reference=phantom.dose, gamma=GammaCriteria())
-    assert "pymedphys is not installed" in shown["notes"][0]
-    assert figures(shown)["Mean error"] == 0 and "gamma" not in shown["layers"]
 
 
 @pytest.mark.parametrize(
