@@ -39,7 +39,7 @@ class LeanModel(GeneratorModel):
     """A 2D U-Net that sees a whole axial slice, and a few slices around it."""
 
     def __init__(self, config: GeneratorConfig) -> None:
-        from monai.networks.nets import BasicUNet
+        from beam3r.mr.monai_parts import BasicUNet
 
         super().__init__(config)
         inputs = len(config.context_slices) * PACKING**2
@@ -90,7 +90,7 @@ class PaperModel(GeneratorModel):
     def __init__(self, config: GeneratorConfig) -> None:
         if not find_spec("einops"):
             raise InputError("generators of the paper preset need the paper extra: pip install '.[paper]'")
-        from monai.networks.nets import SwinUNETR
+        from beam3r.mr.monai_parts import SwinUNETR
 
         super().__init__(config)
         self.network = SwinUNETR(in_channels=1, out_channels=1, feature_size=config.features[0], use_v2=True)
@@ -99,7 +99,7 @@ class PaperModel(GeneratorModel):
         return self.network(z_scores_n1zyx)
 
     def translate(self, signal_zyx: Tensor, body_zyx: Tensor, box: tuple[slice, ...]) -> Tensor:
-        from monai.inferers import sliding_window_inference
+        from beam3r.mr.monai_parts import sliding_window_inference
 
         def window(both: Tensor) -> Tensor:  # skipping the empty ones changes no voxel of the body
             return self(both[:, :1]) if both[:, 1].any() else torch.zeros_like(both[:, :1])

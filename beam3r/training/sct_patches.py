@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
-from monai import transforms
 from torch import Tensor
 
 from beam3r.geometry.grid import Index
+from beam3r.mr.monai_parts import transforms
 from beam3r.mr.networks import z_scores
 from beam3r.physics.tissue import AIR_HU
 from beam3r.training.sct_subjects import Volumes

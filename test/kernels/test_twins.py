@@ -4,11 +4,11 @@ Twins are called directly, because the dispatcher would hide a failure by fallin
 when it is imported, so this file runs itself as a script for the interpreter.
 """
 
-import os
 import subprocess
 import sys
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -178,7 +178,7 @@ def test_twin_matches_its_definition(device, name, passes):
 def interpreted(tmp_path_factory):
     pytest.importorskip("triton")
     path = tmp_path_factory.mktemp("triton") / "results.pt"
-    subprocess.run([sys.executable, __file__, path], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "support/interpret.py", __file__, path], check=True)
     return torch.load(path)
 
 

@@ -100,7 +100,7 @@ def test_the_published_networks_have_the_published_sizes():
 def theirs(monkeypatch):
     """MONAI's own network, narrowed to keep the test fast."""
     pytest.importorskip("einops")
-    from monai.networks.nets import SwinUNETR
+    from beam3r.mr.monai_parts import SwinUNETR
 
     monkeypatch.setattr(config, "PUBLISHED_FEATURES", 12)
     return SwinUNETR(in_channels=1, out_channels=1, feature_size=12, use_v2=True).eval()
@@ -108,7 +108,7 @@ def theirs(monkeypatch):
 
 @torch.no_grad()
 def test_an_imported_generator_computes_what_the_authors_do(theirs, tmp_path):
-    from monai.inferers import sliding_window_inference
+    from beam3r.mr.monai_parts import sliding_window_inference
 
     torch.save({"GENERATOR_MODEL_STATE": theirs.state_dict()}, wrapped := tmp_path / "sct_photon_abdomen.pth")
     torch.save(theirs.state_dict(), flat := tmp_path / "sct_proton_abdomen.pth")

@@ -6,8 +6,10 @@ from torch import Tensor
 
 def interpolate(table: Tensor, position: Tensor) -> Tensor:
     """Read a table's first axis linearly at fractional indices, holding its end values."""
-    position = position.clamp(0, len(table) - 1)
-    index = position.detach().long().clamp(max=len(table) - 2)
+    held = position.detach().clamp(0, len(table) - 1)
+    # The end entries have their segment's slope. Whether `clamp` passes a gradient there depends on PyTorch's version.
+    position = torch.where(held == position, position, held) if position.requires_grad else held
+    index = held.long().clamp(max=len(table) - 2)
     return torch.lerp(table[index], table[index + 1], (position - index).view(*index.shape, *[1] * (table.ndim - 1)))
 
 
