@@ -17,10 +17,15 @@ def _bounds(low: float, high: float) -> str:
     return f" from {low:g} to {high:g}" if math.isfinite(high) else ""
 
 
+def _is_finite(value: Any) -> bool:
+    """NumPy would round the limit to a float32's type, and Python's integers may be too large for a float."""
+    return abs(value.item() if isinstance(value, np.generic) else value) < 1e300
+
+
 def settle_number(owner: Any, field: str, low: float = -math.inf, high: float = math.inf, whole: bool = False) -> None:
     value = getattr(owner, field)
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high and abs(value) < 1e300):
+    if not (is_number and low <= value <= high and _is_finite(value)):
         raise _refusal(field, f"a {'whole' if whole else 'finite'} number{_bounds(low, high)}", value)
     object.__setattr__(owner, field, int(value) if whole else float(value))
 

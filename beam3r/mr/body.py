@@ -25,7 +25,7 @@ def enclose(solid_zyx: np.ndarray, voxel_mm3: float) -> np.ndarray:
     if count == 0:
         return solid_zyx
     sizes = np.bincount(parts[solid_zyx])
-    body = (sizes >= min(SMALLEST_PART_MM3 / voxel_mm3, sizes.max()))[parts]
+    body = (sizes >= min(SMALLEST_PART_MM3 / voxel_mm3, int(sizes.max())))[parts]
     # Filling by slices deals with the top and bottom faces. Each side face gets a lid across the trunk.
     for face in np.s_[:, 0], np.s_[:, -1], np.s_[:, :, 0], np.s_[:, :, -1]:
         trunk = sizes[parts[face]] >= TRUNK_SHARE * sizes.max()

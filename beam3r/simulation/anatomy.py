@@ -78,7 +78,8 @@ def _alter_tissues(hu: np.ndarray, body: np.ndarray, grid: Grid, rng: np.random.
     implants = [(3071, 8.0)] * rng.choice([0, 0, 4])
     for value_hu, largest_mm in pockets + implants:
         radii = rng.uniform(0.2, 1, 3) * largest_mm / grid.spacing_xyz_mm[::-1]
-        offsets = np.ix_(*(np.arange(n) - c for n, c in zip(hu.shape, rng.choice(candidates), strict=True)))
+        centre = candidates[rng.choice(len(candidates))]
+        offsets = np.ix_(*(np.arange(n) - c for n, c in zip(hu.shape, centre, strict=True)))
         hu[body & (sum((offset / radius) ** 2 for offset, radius in zip(offsets, radii, strict=True)) < 1)] = value_hu
 
 

@@ -85,8 +85,8 @@ def head(canvas: Canvas, rng: np.random.Generator) -> None:
                 x_mm, y_mm = 29 * side * np.sin(angle), -40 - 46 * np.cos(angle)
                 canvas.paint(rng.uniform(1600, 2600), 4, (x_mm, y_mm, root_mm), (x_mm, y_mm, crown_mm))
                 if rng.random() < fillings:
-                    canvas.paint(rng.choice(METAL_HU), rng.uniform(2.5, 5), (x_mm, y_mm, crown_mm))
-        sinus_hu = rng.choice([GAS_HU, GAS_HU, GAS_HU, FLUID_HU])
+                    canvas.paint(int(rng.choice(METAL_HU)), rng.uniform(2.5, 5), (x_mm, y_mm, crown_mm))
+        sinus_hu = int(rng.choice([GAS_HU, GAS_HU, GAS_HU, FLUID_HU]))
         canvas.shell((spongy_hu, sinus_hu), 1.5, rng.uniform(12, 18, 3), (27 * side, -62, -16))
         canvas.paint(GAS_HU, rng.uniform(0.6, 1.2) * np.array([12, 5, 10]), (12 * side, -85, 40))
         canvas.paint(GAS_HU, (3.5, 8, 14), (6 * side, -90, -10), (6 * side, -30, -12))
@@ -121,7 +121,7 @@ def _implant(
     canvas: Canvas, start_mm: np.ndarray, end_mm: np.ndarray, bone_mm: float, rng: np.random.Generator
 ) -> None:
     """A nail, a screwed plate, or nothing."""
-    kind, metal_hu = rng.choice(["nail", "plate", "none"]), rng.choice(METAL_HU)
+    kind, metal_hu = rng.choice(["nail", "plate", "none"]), int(rng.choice(METAL_HU))
     if kind == "nail":
         canvas.paint(metal_hu, bone_mm / 2, start_mm, end_mm)
     elif kind == "plate":
@@ -164,8 +164,8 @@ def hips(canvas: Canvas, rng: np.random.Generator) -> None:
     half = rng.uniform(150, 185), rng.uniform(95, 120), ENDLESS
     canvas.shell((FAT_HU, MUSCLE_HU), rng.uniform(8, 30), half, (0, 0, 0), inside=False)
     canvas.paint(FLUID_HU, rng.uniform(22, 42, 3), (0, -25, 25))
-    canvas.paint(rng.choice([GAS_HU, -300, 0]), rng.uniform(7, 18), (0, 35, -50), (0, 42, 40))
-    bone_hu, metal_hu = (rng.uniform(800, 1400), rng.uniform(120, 350)), rng.choice(METAL_HU)
+    canvas.paint(int(rng.choice([GAS_HU, -300, 0])), rng.uniform(7, 18), (0, 35, -50), (0, 42, 40))
+    bone_hu, metal_hu = (rng.uniform(800, 1400), rng.uniform(120, 350)), int(rng.choice(METAL_HU))
     canvas.shell(bone_hu, 2, (24, 17, 15), (0, 72, 40), (0, 45, 300))
     for side, replaced in zip(SIDES, rng.permutation([True, rng.random() < 0.5]), strict=True):
         ball, neck, knee = np.array([[85, 0, 0], [118, 8, -40], [100, 0, -400]]) * [side, 1, 1]

@@ -33,7 +33,7 @@ def values(path):
 def states(capfd):
     """The first word that each case's line has for it."""
     lines = (line.split("] ", 1)[1].split(": ", 1) for line in capfd.readouterr().out.splitlines() if line[:1] == "[")
-    return {name: state.split()[0].strip(",:") for name, state in lines}
+    return {name: state.split()[0].strip(",:;") for name, state in lines}
 
 
 @pytest.fixture(autouse=True)

@@ -122,10 +122,13 @@ def test_a_bad_beam_is_named_before_any_is_computed(particle, aim, monkeypatch):
     [
         ({"isocenter_mm": (0, 0)}, "isocenter_mm: expected a list of 3 numbers"),
         ({"gantry_deg": "90"}, "gantry_deg: expected a finite number"),
+        ({"gantry_deg": np.float32("inf")}, "gantry_deg: expected a finite number"),
+        ({"gantry_deg": 10**400}, "gantry_deg: expected a finite number"),
         ({"left_mm": None}, "left_mm: expected a list of numbers"),
         ({"right_mm": [1.0, float("nan")]}, r"right_mm\[1\]: expected a finite number"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_a_malformed_beam_is_refused_as_it_is_made(aim, changes, cause):
     with pytest.raises(InputError, match=cause):
         replace(aim("photon", 0), **changes)
