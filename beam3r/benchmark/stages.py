@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -19,7 +18,6 @@ from beam3r.io.images import read_ct
 from beam3r.io.runs import Runs
 from beam3r.physics.view import Term
 
-Result = TypeVar("Result")
 MATRIX_SIDE, COPY_FLOATS = 768, 2**24
 
 
@@ -33,7 +31,7 @@ class Stage:
     floor_ms: float
 
 
-def _timed(device: torch.device, action: Callable[[], Result]) -> tuple[Result, float]:
+def _timed[Result](device: torch.device, action: Callable[[], Result]) -> tuple[Result, float]:
     started = time.perf_counter()
     result = action()
     if device.type == "cuda":

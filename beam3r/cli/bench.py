@@ -18,7 +18,7 @@ def bench(
         Path | None, typer.Option(metavar="FILE", help="With a CT: a photon plan to take apertures from.")
     ] = None,
     maps: Annotated[int | None, typer.Option(min=2, max=10_000, help="Largest job. [default: 181 or 500]")] = None,
-    peer: Annotated[bool, typer.Option(help="Also time PyDoseRT, if the bench extra is installed.")] = True,
+    peer: Annotated[bool, typer.Option(help="Also time PyDoseRT, if it is installed.")] = True,
     json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the figures.")] = None,
     machine: MachineName = None,
     weights: Weights = None,

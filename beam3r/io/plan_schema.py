@@ -4,7 +4,7 @@ Fields of type Any are the data set's keys that have no bearing on dose.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
@@ -102,10 +102,6 @@ class BeamletEntry(ProtonEntry):
     sigma_spot_mm: Annotated[Number, Field(gt=0)] | None = None
 
 
-PointT = TypeVar("PointT", bound=ControlPointEntry)
-BeamletT = TypeVar("BeamletT", bound=BeamletEntry)
-
-
 class Found(NamedTuple):
     """One map of a beam entry: its JSON path below that entry, the end of its data set name, and its own entry."""
 
@@ -115,7 +111,7 @@ class Found(NamedTuple):
     beam: Beam
 
 
-class PhotonBeamEntry(PhotonEntry, Generic[PointT]):
+class PhotonBeamEntry[PointT: ControlPointEntry](PhotonEntry):
     beam_idx: Position | None = None
     SAD: Annotated[Millimetres, Field(gt=0)]
     iso_center: Point
@@ -151,7 +147,7 @@ class PhotonBeamEntry(PhotonEntry, Generic[PointT]):
             yield Found(f"control_points[{c}]", f"CP{numbered(point.cp_idx, c):03d}", point, beam)
 
 
-class PhotonPlanEntry(PhotonEntry, Generic[PointT]):
+class PhotonPlanEntry[PointT: ControlPointEntry](PhotonEntry):
     """Its beams inherit what it states. A control point can only repeat its beam's setup."""
 
     beams: Items[PhotonBeamEntry[PointT]]
@@ -170,14 +166,14 @@ class PhotonPlanEntry(PhotonEntry, Generic[PointT]):
         return self
 
 
-class RayEntry(ProtonEntry, Generic[BeamletT]):
+class RayEntry[BeamletT: BeamletEntry](ProtonEntry):
     ray_idx: Position | None = None
     ray_source: Point
     ray_target: Point
     beamlets: Items[BeamletT]
 
 
-class ProtonBeamEntry(ProtonEntry, Generic[BeamletT]):
+class ProtonBeamEntry[BeamletT: BeamletEntry](ProtonEntry):
     beam_idx: Position | None = None
     gantry_angle: Any = None  # the data set's rays differ from it by up to 0.27 degrees
     rays: Items[RayEntry[BeamletT]]

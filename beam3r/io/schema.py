@@ -3,7 +3,7 @@
 import difflib
 import json
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, ValidationInfo, model_validator
 
@@ -15,10 +15,9 @@ MAX_JSON_BYTES = 64 * 2**20
 MAX_MAPS = 100_000
 MAX_JSON_CONTAINERS = 20 * MAX_MAPS  # a map with its own image, beam, ray and output has ten
 
-T = TypeVar("T")
 # Strict, because lax mode would read `true` as 1.
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
-Items = Annotated[list[T], Field(fail_fast=True)]
+type Items[T] = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Entry(BaseModel):
@@ -68,7 +67,7 @@ def load_json(path: Path) -> Any:
         raise InputError(f"not valid JSON: {error}") from error
 
 
-def validate(adapter: TypeAdapter[T], raw: Any, *, lenient: bool = False) -> T:
+def validate[T](adapter: TypeAdapter[T], raw: Any, *, lenient: bool = False) -> T:
     """The parsed document, or the first fault with its JSON path. `lenient` passes over unknown keys."""
     try:
         return adapter.validate_python(raw, context={"lenient": lenient})

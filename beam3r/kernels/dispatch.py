@@ -3,7 +3,7 @@
 import importlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from torch import Tensor
 from beam3r.errors import is_out_of_memory
 from beam3r.kernels.transfer import HOST
 
-Arguments = ParamSpec("Arguments")
 TOLERANCE = 1e-4  # relative norm; float32 sums taken in another order stay well within it
 NUMBA, TRITON = {"cpu": "numba_twin"}, {"cuda": "triton_twin"}
 
@@ -22,7 +21,7 @@ def wants_gradient(*arguments: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
 
 
-class Operation(Generic[Arguments]):
+class Operation[**Arguments]:
     """Calls the twin for its first argument's device, or else the plain definition.
 
     `twins` maps a device type to a module beside the definition's, whose function has the same name and signature.

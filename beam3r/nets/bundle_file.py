@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from beam3r.errors import InputError
 from beam3r.io.files import Staging, require_file, writing
 
-Model = TypeVar("Model", bound=nn.Module)
 Provenance = list[dict[str, Any]]
 
 
@@ -47,7 +46,7 @@ def write(
         staging.add(path).write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def read(
+def read[Model: nn.Module](
     path: Path, newest_version: int, build: Callable[[int, dict[str, Any], dict[str, Tensor], Provenance], Model]
 ) -> tuple[Model, Provenance]:
     """`build` makes the model of the stored format version, settings, tensors and provenance."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -22,8 +21,6 @@ NUCLEAR_LOSS_PER_MM = 0.0012  # Bortfeld, Med Phys 24:2024, 1997
 SCATTERING_LENGTH_MM = 468.8  # of water; Gottschalk, Med Phys 37:352, 2010
 SPREAD_SIGMAS = 4.5
 LEAST_CROSSING_MEV = 10.0  # slower protons stop in a metre of air
-
-Energy = TypeVar("Energy", float, np.ndarray)
 
 
 @cache
@@ -49,7 +46,7 @@ def scaled_energy(energy_mev: float) -> float:
     return (energy_mev - 116) / 85
 
 
-def momentum_speed_mev(energy_mev: Energy) -> Energy:
+def momentum_speed_mev[Energy: (float, np.ndarray)](energy_mev: Energy) -> Energy:
     """pv, to which a scattering angle is inversely proportional."""
     return energy_mev * (energy_mev + 2 * PROTON_MEV) / (energy_mev + PROTON_MEV)
 

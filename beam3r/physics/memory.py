@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Hashable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
-Result = TypeVar("Result")
 MOST_RESULTS = 256
 
 
-def remembered(method: Callable[..., Result]) -> Callable[..., Result]:
+def remembered[Result](method: Callable[..., Result]) -> Callable[..., Result]:
     """For a method with hashable arguments. Results last until a parameter changes, and are not kept in training."""
 
     @wraps(method)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 
 TEST = Path(__file__).parents[1]
@@ -88,8 +88,8 @@ def test_the_server_binds_loopback_and_stops_cleanly_in_mid_job(tmp_path):
     with ThreadPoolExecutor() as caller, started("serve", "--port", "0", *folders) as process:
         url = next(line for line in process.stdout if line.startswith("Ready on")).split()[-1]
         assert url.startswith("http://127.0.0.1:")
-        assert httpx.get(f"{url}/health", trust_env=False).status_code == 200
-        call = caller.submit(httpx.post, f"{url}/invoke", timeout=300, trust_env=False)
+        assert httpx2.get(f"{url}/health", trust_env=False).status_code == 200
+        call = caller.submit(httpx2.post, f"{url}/invoke", timeout=300, trust_env=False)
         wait_for_a_stack_in_progress(process, tmp_path / "output")
         process.terminate()
         assert call.result().status_code == 500

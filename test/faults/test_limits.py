@@ -8,7 +8,7 @@ import sys
 import zlib
 from pathlib import Path
 
-import httpx
+import httpx2
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -109,7 +109,7 @@ def test_200_jobs_through_one_server_keep_its_memory_flat(tmp_path, aim):
     command = [sys.executable, "-m", "beam3r", "serve", "--port", "0", "--input", job, "--output", tmp_path / "output"]
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT) as server,
-        httpx.Client(timeout=300, trust_env=False) as client,
+        httpx2.Client(timeout=300, trust_env=False) as client,
     ):
         try:
             url = next(line for line in server.stdout if line.startswith("Ready on")).split()[-1]

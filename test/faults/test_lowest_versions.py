@@ -6,7 +6,6 @@ LOWEST_TESTS holds arguments for the inner pytest, such as "test/io -x".
 import os
 import shlex
 import subprocess
-import sys
 import tomllib
 import venv
 from pathlib import Path
@@ -15,7 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-EXTRAS = "train", "paper", "cluster", "evaluate"  # the other two that users install name one version
+EXTRAS = "train", "paper", "cluster"  # the others only prepare for a package that is installed apart
 REQUIREMENTS = PROJECT["dependencies"] + [each for extra in EXTRAS for each in PROJECT["optional-dependencies"][extra]]
 
 
@@ -24,7 +23,6 @@ def test_every_requirement_has_a_lower_bound():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="the lowest versions have no wheels for this Python")
 def test_the_suite_passes_on_the_lowest_versions(tmp_path):
     venv.create(tmp_path, with_pip=True)
     environment = os.environ | {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"}

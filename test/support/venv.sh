@@ -2,22 +2,22 @@
 # BEAM3R_OWN_ENV=1 keeps the Python on PATH: for a machine that is offline, or whose GPU driver needs another torch.
 
 make_venv() {
-    local stamp=.venv/installed wanted triton=()
-    wanted="$PWD $(cat pyproject.toml test/support/venv.sh | cksum)"
+    local stamp=.venv/installed wanted version python
+    wanted="$PWD $(cat pyproject.toml .python-version test/support/venv.sh | cksum)"
     [[ -x .venv/bin/python && "$(cat "$stamp" 2>/dev/null)" == "$wanted" ]] && return
 
-    if [[ ! -x .venv/bin/pip ]]; then
-        if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-            echo "error: BEAM3R needs Python 3.11 or newer; name one with PYTHON=/path/to/python" >&2
+    version="$(cat .python-version)"
+    local new_enough="import sys; sys.exit(sys.version_info < (${version/./, }))"
+    if ! [[ -x .venv/bin/pip ]] || ! .venv/bin/python -c "$new_enough"; then
+        python="${PYTHON:-$(command -v "python$version" || echo python3)}"
+        if ! "$python" -c "$new_enough"; then
+            echo "error: BEAM3R needs Python $version or newer; name one with PYTHON=/path/to/python" >&2
             exit 1
         fi
-        "${PYTHON:-python3}" -m venv .venv
+        "$python" -m venv --clear .venv
     fi
     echo "Installing into .venv"
-    .venv/bin/python -m pip install --quiet torch==2.13.0
-    # A CUDA build of torch brings the Triton it needs. A CPU build brings none, and the kernel tests need one.
-    .venv/bin/python -m pip show --quiet triton 2>/dev/null || triton=("triton==3.6.0; sys_platform == 'linux'")
-    .venv/bin/python -m pip install --quiet --editable '.[dev]' torch==2.13.0 "${triton[@]}"
+    .venv/bin/python -m pip install --quiet --editable '.[dev]'
     echo "$wanted" >"$stamp"
 }
 
