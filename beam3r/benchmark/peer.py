@@ -63,8 +63,9 @@ def _protons(ct: Image, beams: list[Beam]) -> Iterator[Compute]:
     preset = resources.files("pydosert.data") / "machine_presets/protons_doserad.npz"
     table = IonKernelTable.load(preset, device="cpu", dtype=torch.float32)
     energies_mev = np.array([float(energy) for energy in table.available_energies])
+    field = min(26, stopping.shape[0]), min(74, stopping.shape[2])  # in voxels; it refuses more than the grid has
     engine = pydosert.IonDoseEngine(
-        pydosert.IonMachineConfig(), table, ct.grid.spacing_xyz_mm[::-1], stopping.shape, (26, 74)
+        pydosert.IonMachineConfig(), table, ct.grid.spacing_xyz_mm[::-1], stopping.shape, field
     )
     for beamlet in beams:
         assert isinstance(beamlet, Beamlet)

@@ -41,3 +41,16 @@ def test_bench_reports_every_call_and_stage_of_a_job_folder(tmp_path, capsys):
         "write",
     ]
     assert "1 image, 500 maps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("particle", ["photon", "proton"])
+def test_the_peer_is_timed_on_work_that_gives_a_dose(particle):
+    pytest.importorskip("pydosert")
+    from beam3r.benchmark import peer
+
+    workload = from_job(CASES / f"{particle}-ct")
+    ct, beams = read_ct(workload.ct_path), workload.beams[:1]
+    (compute,) = getattr(peer, f"_{particle}s")(ct, beams)
+    dose = compute() if particle == "photon" else compute()[0].dose
+    assert dose.isfinite().all() and dose.max() > 0
+    assert peer.seconds_per_map(ct, beams) > 0
