@@ -1,27 +1,36 @@
-# Any Debian 12 root will do, such as one made by debootstrap.
-ARG BASE=docker.io/library/debian:bookworm-slim
+# Any Debian 13 root will do, such as one made by debootstrap, and any image that holds /bin/micromamba.
+ARG BASE=docker.io/library/debian:trixie-slim
+ARG MICROMAMBA=docker.io/mambaorg/micromamba:latest
+FROM ${MICROMAMBA} AS micromamba
 FROM ${BASE}
 
-# Triton compiles a small C launcher at run time, so it needs gcc and Python's headers.
+# Triton compiles a small C launcher at run time, so it needs gcc.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates gcc libc6-dev python3-dev python3-venv \
+    && apt-get install --yes --no-install-recommends ca-certificates gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --user-group user \
     && install --directory --owner user --group user /input /output \
-    && mkdir -p /opt/ml/model \
-    && python3 -m venv /opt/venv
+    && mkdir -p /opt/ml/model
+
+# Debian has no Python 3.15, and conda-forge's comes with the headers that Triton needs too.
+# cuda-compat lets PyTorch's CUDA run on an older driver: see beam3r/challenge/driver.py.
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+RUN export MAMBA_ROOT_PREFIX=/tmp/conda \
+    && micromamba create --yes --quiet --prefix /opt/python --channel conda-forge python=3.15 cuda-compat=13.2 \
+    && rm -rf /tmp/conda \
+    && /opt/python/bin/python -m venv /opt/venv
 
 ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin
 WORKDIR /opt/app
 
 COPY requirements.txt .
-RUN pip install --no-cache-dir --requirement requirements.txt
+RUN pip install --no-cache-dir --only-binary :all: --requirement requirements.txt
 
 # MAMBA=1 adds mamba-ssm, which only weights of the paper preset use. Its Mamba-3 kernels are Triton, and need neither
 # its compiled extension nor its other dependencies.
 ARG MAMBA=0
 RUN if [ "$MAMBA" = 1 ]; then \
-        pip install --no-cache-dir packaging 'setuptools>=70.1' wheel \
+        pip install --no-cache-dir packaging setuptools wheel \
         && MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
             pip install --no-cache-dir --no-build-isolation --no-deps mamba-ssm==2.3.2.post1; \
     fi
@@ -41,6 +50,7 @@ ENV XDG_CACHE_HOME=/tmp/cache \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    BEAM3R_CUDA_COMPAT=/opt/python/cuda-compat \
     PYTHONUNBUFFERED=1 \
     BEAM3R_HOST=0.0.0.0
 
