@@ -248,7 +248,9 @@ def test_keys_that_agree_with_the_model_change_nothing(read, particle, extra):
 def test_the_image_has_a_compiler_and_keeps_its_caches_in_tmp():
     """Building takes too long for here. `test/run_test.sh --docker` runs the image as its user, read-only."""
     recipe = (ROOT / "Dockerfile").read_text()
-    assert {"gcc", "libc6-dev", "python3-dev"} <= set(re.search("apt-get install(.*)", recipe)[1].split())
+    assert {"gcc", "libc6-dev"} <= set(re.search("apt-get install(.*)", recipe)[1].split())
+    # conda-forge's Python brings its headers
+    assert f"conda-forge python={(ROOT / '.python-version').read_text().strip()} " in recipe
     for variable in "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH", "XDG_CACHE_HOME":
         assert f"{variable}=/tmp/" in recipe
 
