@@ -10,13 +10,17 @@ from beam3r.paths import SHIPPED_WEIGHTS
 Kind = Literal["photon", "proton", "sct"]
 
 PLATFORM_WEIGHTS = Path("/opt/ml/model")
-PATTERNS: dict[Kind, str] = {"photon": "photon.safetensors", "proton": "proton.safetensors", "sct": "sct*.safetensors"}
+PATTERNS: dict[Kind, tuple[str, ...]] = {
+    "photon": ("photon.safetensors", "photon-[0-9]*t.safetensors"),  # the default, then those for other fields
+    "proton": ("proton.safetensors",),
+    "sct": ("sct*.safetensors",),
+}
 
 
 def bundles_in(folder: Path, kinds: Iterable[Kind] = get_args(Kind)) -> list[Path]:
     """A broken link counts, so that it is reported and not passed over."""
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [path for kind in kinds for path in entries if path.match(PATTERNS[kind])]
+    return [path for kind in kinds for pattern in PATTERNS[kind] for path in entries if path.match(pattern)]
 
 
 def bundle_files(folder: Path | None) -> list[Path]:
@@ -28,7 +32,7 @@ def find_bundles(folder: Path | None, kind: Kind) -> list[Path]:
     require_used(folder, get_args(Kind))
     if found := (folder and bundles_in(folder, [kind])) or bundles_in(SHIPPED_WEIGHTS, [kind]):
         return found
-    raise InputError(f"{SHIPPED_WEIGHTS}: the shipped {PATTERNS[kind]} is missing")
+    raise InputError(f"{SHIPPED_WEIGHTS}: the shipped {PATTERNS[kind][0]} is missing")
 
 
 def require_used(folder: Path | None, kinds: Iterable[Kind]) -> None:
@@ -38,7 +42,7 @@ def require_used(folder: Path | None, kinds: Iterable[Kind]) -> None:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder of weights")
     if not bundles_in(folder, kinds := list(kinds)):
-        raise InputError(f"{folder}: holds no {' or '.join(PATTERNS[kind] for kind in kinds)}")
+        raise InputError(f"{folder}: holds no {' or '.join(PATTERNS[kind][0] for kind in kinds)}")
 
 
 def platform_upload() -> Path | None:

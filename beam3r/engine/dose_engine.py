@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import cache, cached_property, partial
@@ -24,7 +24,7 @@ from beam3r.io.files import naming
 from beam3r.kernels.transfer import download
 from beam3r.machine import Linac, Machine
 from beam3r.machine.catalogue import require_particle, title
-from beam3r.nets.bundle import find_bundle, load_bundle
+from beam3r.nets.bundle import choose_bundle, find_bundle, load_bundle
 from beam3r.nets.bundle_file import fingerprint
 from beam3r.nets.canvas import Canvas
 from beam3r.nets.model import DoseModel
@@ -32,6 +32,7 @@ from beam3r.physics.view import Term
 from beam3r.plan.beams import Beam, Beamlet, ControlPoint, Particle, positioned
 
 Result = TypeVar("Result")
+Task = TypeVar("Task")
 Surveyed = tuple[list[Term], np.ndarray | None]
 Turned = tuple[Turn, Beam]
 Batch = Callable[[Patient], list[Surveyed]]
@@ -77,12 +78,14 @@ class DoseEngine:
         cls, particle: Particle, weights: Path | None = None, device: str | None = None, machine: Machine | None = None
     ) -> "DoseEngine":
         """By default the shipped weights, with the machine that they bring, on a GPU if there is one."""
-        path, chosen = find_bundle(weights, particle), choose_device(device)
-        model = load_bundle(path, particle).model
-        if machine:
+        chosen = choose_device(device)
+        if machine is None:
+            bundle = load_bundle(path := find_bundle(weights, particle), particle)
+        else:
             require_particle(machine, particle)
-        with naming(f"machine {machine.name}" if machine else path):
-            return cls(model, chosen, machine=machine)
+            path, bundle = choose_bundle(weights, [machine])
+        with naming(path.name, f"machine {machine.name}") if machine else naming(path):
+            return cls(bundle.model.requires_grad_(False), chosen, machine=machine)
 
     @property
     def particle(self) -> Particle:
@@ -103,7 +106,7 @@ class DoseEngine:
         self.model.check(beam, self.machine)
 
     def prepare(self, ct: Image) -> Patient:
-        with torch.inference_mode():
+        with torch.inference_mode(False):  # gradients may pass through it later
             return Patient(ct, self.model, self.device)
 
     def check_on(self, patient: Patient, located: Mapping[str, Beam]) -> None:
@@ -153,6 +156,22 @@ class DoseEngine:
         with closing(self._computed(patient, in_order, [0.0] * len(beams), Patient.summand)) as summands:
             return patient.summed(counted(summands))
 
+    def in_parallel(
+        self, work: Callable[[Task], Result], tasks: Iterable[Task], ahead: int = 0
+    ) -> Generator[Result, None, None]:
+        """The results in order. The workers keep a few ahead of the caller."""
+        running: deque[Future[Result]] = deque()
+        try:
+            for task in tasks:
+                running.append(self._pool.submit(work, task))
+                if len(running) > max(ahead, self._workers + 1):
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        finally:
+            for future in running:
+                future.cancel()
+
     def warm_up(self) -> None:
         """Compile and check every kernel now, so that no job waits for that."""
         machine = self.machine
@@ -189,25 +208,14 @@ class DoseEngine:
         cutoffs_gy: Sequence[float],
         finish: Callable[[Patient, list[Term], float, np.ndarray | None], Result],
     ) -> Generator[Result, None, None]:
-        """The workers keep a few maps ahead of the caller."""
-
         @torch.inference_mode()
-        def compute(turned: Future[Patient], batch: Batch, place: int, cutoff_gy: float) -> Result:
+        def compute(task: tuple[tuple[Future[Patient], Batch, int], float]) -> Result:
+            (turned, batch, place), cutoff_gy = task
             terms, surveyed = batch(turned.result())[place]
             return finish(turned.result(), terms, cutoff_gy, surveyed)
 
-        ahead = max(self._workers + 1, min(self._batch, AHEAD_VOXELS // math.prod(patient.grid.shape_zyx)))
-        running: deque[Future[Result]] = deque()
-        try:
-            for place, cutoff_gy in zip(self._places(patient, beams), cutoffs_gy, strict=True):
-                running.append(self._pool.submit(compute, *place, cutoff_gy))
-                if len(running) > ahead:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
-        finally:
-            for future in running:
-                future.cancel()
+        ahead = min(self._batch, AHEAD_VOXELS // math.prod(patient.grid.shape_zyx))
+        return self.in_parallel(compute, zip(self._places(patient, beams), cutoffs_gy, strict=True), ahead)
 
     def _places(self, patient: Patient, beams: Sequence[Turned]) -> Iterator[tuple[Future[Patient], Batch, int]]:
         """Each map's patient, batch and place in that. The first map of a batch to be computed does the batch."""

@@ -76,7 +76,7 @@ class Patient:
         if turn == NO_TURN:
             return self
         if (found := self._kept.get(turn)) is None:
-            with torch.inference_mode(self._medium.is_inference()):  # as the original, whoever asks first
+            with torch.inference_mode(False):  # gradients may pass through it later, whoever asks first
                 found = copy(self)
                 found._turn, found._kept = turn, {}
                 voxel_mm = self._model.config.lattice.voxel_xyz_mm
@@ -142,7 +142,7 @@ class Patient:
 
     def summed(self, weighted: Iterable[tuple["Patient", Box | None, float]]) -> Image:
         """Each run of one turn is resampled once, and the factor to dose to medium is applied once to all."""
-        total = self._medium.new_zeros(self._orientation.grid.shape_zyx)
+        total = self.no_dose()
         for patient, run in groupby(weighted, key=lambda entry: entry[0]):
             boxes = ((box, weight) for _, box, weight in run if box is not None)
             for (start, values), weight in boxes if patient is self else patient._added_up(boxes):
@@ -160,6 +160,13 @@ class Patient:
             return []
         start = as_index(np.min(corners, 0))
         return [(self._on_image(start, total[box_at(start, as_index(np.ptp(corners, 0)))]), 1.0)]
+
+    def no_dose(self) -> Tensor:
+        """Zeros on the whole image, turned as `dose` is."""
+        return self._medium.new_zeros(self._orientation.grid.shape_zyx)
+
+    def as_stored(self, values_zyx: Tensor) -> Tensor:
+        return self._orientation.tensor_to_stored(values_zyx)
 
     def upright(self, values_zyx: np.ndarray) -> np.ndarray:
         """Values on the image's grid, turned as `dose` is."""

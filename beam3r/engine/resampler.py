@@ -23,7 +23,7 @@ def _box(lattice: Lattice, grid: Grid, low: np.ndarray, high: np.ndarray) -> np.
 
 
 def survey(terms: list[Term]) -> Tensor:
-    """What the host must know of a map: the near term's sum, then the far term's peak at each node of each axis."""
+    """What the host must know of a map: the near term's sum, then each coarse term's peak at each node of each axis."""
     near, *far = (term.coefficients.detach() for term in terms)
     lines = [line for values in far for line in (values.amax((1, 2)), values.amax((0, 2)), values.amax((0, 1)))]
     return torch.cat([near.sum()[None], *lines])
@@ -34,7 +34,7 @@ def _far_box(term: Term, grid: Grid, floor_gy: float, surveyed: np.ndarray) -> n
     last = np.subtract(term.lattice.shape, 1)
     if floor_gy <= 0:
         return _box(term.lattice, grid, 0 * last, last)
-    above = [np.flatnonzero(line > floor_gy) for line in np.split(surveyed[1:], np.cumsum(term.lattice.shape[:2]))]
+    above = [np.flatnonzero(line > floor_gy) for line in np.split(surveyed, np.cumsum(term.lattice.shape[:2]))]
     if len(above[0]) == 0:
         return None
     low, high = np.array([nodes[[0, -1]] for nodes in above]).T
@@ -52,7 +52,8 @@ def _far_parts(term: Term, grid: Grid, box: np.ndarray) -> tuple[Tensor, Tensor]
     """The term's own planes at the box's columns, and the spline weights that give the box's slices from them."""
     slices, device = term.lattice.slices, term.coefficients.device
     wanted = Axis((box[0, 0] - slices.start) / slices.step, 1 / slices.step, int(box[1, 0] - box[0, 0]) + 1)
-    nodes = Axis.covering(wanted.start - 1, wanted.end + 1, 1)
+    low, high = np.clip([wanted.start - 1, wanted.end + 1], 0, slices.count - 1)
+    nodes = Axis.covering(low, high, 1)
     columns = _in_plane(term, grid, box, round(nodes.start), nodes.count)
     return columns, upload(basis(wanted.nodes(HOST)[:, None] - nodes.nodes(HOST)), device)
 
@@ -60,7 +61,7 @@ def _far_parts(term: Term, grid: Grid, box: np.ndarray) -> tuple[Tensor, Tensor]
 def resample(
     terms: list[Term], grid: Grid, floor_gy: float = 0.0, surveyed: np.ndarray | None = None
 ) -> tuple[Index, Tensor] | None:
-    """The sum of a near term and an optional far one as a box (z, y, x) of `grid`, and that box's first voxel.
+    """The sum of a near term and any coarse ones as a box (z, y, x) of `grid`, and that box's first voxel.
 
     Voxels outside the box have at most `floor_gy`. Gradients reach the coefficients. Without the terms'
     `survey`, a GPU is waited for.
@@ -69,9 +70,10 @@ def resample(
     if surveyed is None:
         (surveyed,) = download([survey(terms)])
     last_node, last_voxel = np.subtract(near.lattice.shape, 1), np.subtract(grid.shape_zyx, 1)
+    peaks = np.split(surveyed[1:], np.cumsum([sum(term.lattice.shape) for term in far], dtype=int))
     boxes = [
         _box(near.lattice, grid, 0 * last_node, last_node),
-        *(_far_box(term, grid, floor_gy, surveyed) for term in far),
+        *(_far_box(term, grid, floor_gy / len(far), own) for term, own in zip(far, peaks, strict=False)),
     ]
     clipped = [None if b is None else np.array([b[0].clip(min=0), np.minimum(b[1], last_voxel)], int) for b in boxes]
     inside = [box if box is not None and (box[0] <= box[1]).all() else None for box in clipped]
@@ -80,7 +82,8 @@ def resample(
     whole = np.array([np.min(found, axis=(0, 1)), np.max(found, axis=(0, 1))])
     slices, rows, columns = as_index(whole[1] - whole[0] + 1)
     nothing = near.coefficients.new_zeros
-    far_parts = _far_parts(far[0], grid, whole) if far else (nothing(rows, columns, 0), nothing(slices, 0))
+    parts = [_far_parts(term, grid, whole) for term in far] or [(nothing(rows, columns, 0), nothing(slices, 0))]
+    far_parts = parts[0] if len(parts) == 1 else [torch.cat(each, dim=-1) for each in zip(*parts, strict=True)]
     near_yxz, near_start = nothing(0, 0, 0), whole[0]
     if (box := inside[0]) is not None:
         first, last = box[:, 0] - round(near.lattice.slices.start)

@@ -47,6 +47,17 @@ class Axis:
         count = multiple * math.ceil(max(last - first + 1, least) / multiple)
         return cls((first - (count - (last - first + 1)) // 2) * step, step, count)
 
+    @classmethod
+    def snapped(cls, low: float, high: float, step: float, multiple: int, least: int = 1) -> "Axis":
+        """The same, but in whole groups of `multiple` nodes from zero, so that all such axes pool alike."""
+        first = multiple * math.floor(low / step / multiple)
+        return cls(first * step, step, multiple * math.ceil(max(high / step - first + 1, least) / multiple))
+
+    def widened(self, low: float, high: float) -> tuple["Axis", int, int]:
+        """With more nodes, to span low to high too; and how many it gained before and after."""
+        before, after = (max(math.ceil(gap / self.step), 0) for gap in (self.start - low, high - self.end))
+        return Axis(self.start - before * self.step, self.step, before + self.count + after), before, after
+
     @property
     def end(self) -> float:
         return self.start + self.step * (self.count - 1)
@@ -83,6 +94,10 @@ class Lattice:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.depth_mm.count, self.height_mm.count, self.slices.count
+
+    @property
+    def axes(self) -> tuple[Axis, Axis, Axis]:
+        return self.depth_mm, self.height_mm, self.slices
 
     def to_grid(self, grid: Grid) -> np.ndarray:
         """The 3 x 3 affine from (depth node, height node, 1) to (y index, x index, 1) of an axial grid."""

@@ -10,6 +10,7 @@ from beam3r.plan.beams import ControlPoint, Particle
 from beam3r.settings import require_flag, require_name, require_rising, settle_number, settle_numbers
 
 HIGHEST_MEV = 20.0
+SPECTRUM_KEYS = "spectrum_edges_mev", "spectrum_weights"
 SAME_NOMINAL_SHARE = 0.1  # a beam's name may differ by this much from the end of its spectrum
 
 

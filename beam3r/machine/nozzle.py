@@ -19,6 +19,7 @@ class Nozzle:
 
     particle: ClassVar[Particle] = "proton"
     field: ClassVar[str] = "0 T"
+    field_z_tesla: ClassVar[float] = 0.0
 
     name: str
     protons_per_beamlet: float

@@ -5,6 +5,7 @@ from typing import Literal
 
 from beam3r.geometry.grid import Vector
 from beam3r.machine import Machine, challenge_machine
+from beam3r.physics.spectrum import Spectrum
 from beam3r.plan.beams import Particle
 
 Preset = Literal["lean", "paper"]
@@ -47,6 +48,18 @@ class LatticeConfig:
 
 
 @dataclass(frozen=True)
+class Spectra:
+    """The spectra between which a model has learned to interpolate. See physics.spectrum for the two measures."""
+
+    lowest_mean_mev: float
+    highest_mean_mev: float
+    widest: float
+
+    def cover(self, spectrum: Spectrum) -> bool:
+        return self.lowest_mean_mev <= spectrum.mean_mev <= self.highest_mean_mev and spectrum.width <= self.widest
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     preset: Preset
     beam_model: Machine  # the one that is used unless another is given
@@ -54,6 +67,8 @@ class ModelConfig:
     lattice: LatticeConfig
     network: NetworkConfig
     dose_scale_gy: float  # the largest dose in training, and the unit of a network that has no analytic dose
+    linear: bool = False  # a photon model that is linear in fluence by construction, and follows the spectrum
+    spectra: Spectra | None = None  # without them, only that of `trained_on`
 
     @property
     def particle(self) -> Particle:
@@ -92,15 +107,14 @@ _NETWORKS: dict[tuple[Preset, Particle], NetworkConfig] = {
         bragg_head=True,
     ),
     ("lean", "photon"): NetworkConfig(
-        3,
-        (Layer("down", 24), _depth(24), Layer("down", 32), _depth(32), Layer("down", 32)),
-        (Layer("up", 32), _depth(32), Layer("up", 24), _depth(24), Layer("up", 16, slope=1)),
+        2,
+        (Layer("down", 24), _depth(24), Layer("down", 32), _depth(32)),
+        (Layer("up", 24), _depth(24), Layer("up", 16, slope=1)),
         passes=1,
         blocks=1,
         d_state=16,
         headdim=64,
         mix_kernel=3,
-        bidirectional=True,
         skips=True,
     ),
     ("lean", "proton"): NetworkConfig(
@@ -133,4 +147,5 @@ def preset(name: Preset, particle: Particle) -> ModelConfig:
         LatticeConfig(VOXEL_XYZ_MM[particle], *_NODES[name, particle]),
         _NETWORKS[name, particle],
         _PUBLISHED_DOSE_SCALE_GY[particle],
+        linear=(name, particle) == ("lean", "photon"),
     )

@@ -14,6 +14,10 @@ from beam3r.nets.config import ModelConfig
 from beam3r.nets.model import DoseModel
 
 SCATTER = "physics.scatter."
+BY_SPECTRUM = {
+    *(f"physics.{name}" for name in ("spectrum", "edges", "tip_filter", "electrons.constants")),
+    *(SCATTER + name for name in ("lobes", "feeds", "fanning")),
+}
 CHALLENGE_PATIENT = re.compile(r"1(ABB|THB)\d+")
 
 
@@ -30,6 +34,11 @@ def settings_from_version_2(stored: dict[str, Any], provenance: Provenance) -> d
     return stored | {"beam_model": trained_on | stored["beam_model"], "trained_on": trained_on}
 
 
+def from_version_2(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Version 3 lets photon constants follow the spectrum. Earlier ones are the first row, which does not."""
+    return {name: tensor[None] if name in BY_SPECTRUM else tensor for name, tensor in tensors.items()}
+
+
 def from_version_1(config: ModelConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Version 2 gave photon physics leaf-tip detail, more scatter lobes and the image's edge. They start silent."""
     if f"{SCATTER}lobes" not in tensors:
@@ -38,7 +47,7 @@ def from_version_1(config: ModelConfig, tensors: dict[str, Tensor]) -> dict[str,
         torch.manual_seed(0)
         fresh = DoseModel(config).state_dict()
     added = {name: new for name, new in fresh.items() if name.startswith((SCATTER, "physics.tip_filter"))}
-    added[f"{SCATTER}feeds"][GROUPS * len(tensors[f"{SCATTER}surroundings.2.bias"]) :] = 0
+    added[f"{SCATTER}feeds"][:, GROUPS * len(tensors[f"{SCATTER}surroundings.2.bias"]) :] = 0
     added[f"{SCATTER}surroundings.0.weight"][: len(tensors[f"{SCATTER}surroundings.0.bias"])] = 0
     added[f"{SCATTER}fanning"].zero_()
     for name in added.keys() & tensors.keys():

@@ -3,12 +3,14 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from beam3r.errors import InputError
-from beam3r.kernels.packing import corrected, mirror, pack, unpack
+from beam3r.kernels.packing import PHASES, corrected, mirror, pack, unpack
 from beam3r.kernels.refine import refined
+from beam3r.kernels.transfer import upload
 from beam3r.machine import Machine, Nozzle, check_beam
 from beam3r.nets.config import ModelConfig
 from beam3r.nets.domain import require_honoured, require_trained_range
@@ -26,7 +28,9 @@ def _physics(config: ModelConfig) -> Physics:
     lattice = config.lattice
     if lattice.nodes is not None:
         return PublishedPhysics(lattice.node_spacing_mm, lattice.nodes)
-    return (PhotonPhysics if config.particle == "photon" else ProtonPhysics)(lattice.node_spacing_mm)
+    if config.particle == "photon":
+        return PhotonPhysics(lattice.node_spacing_mm, config.linear)
+    return ProtonPhysics(lattice.node_spacing_mm)
 
 
 class DoseModel(nn.Module):
@@ -41,34 +45,25 @@ class DoseModel(nn.Module):
             for parameter in self.network.decoder[-1].parameters():
                 nn.init.zeros_(parameter)
 
-    def adopt(self, machine: Machine) -> None:
-        """For training on this machine's labels. A network with a table of energies cannot take other rows."""
-        if self.config.network.energy_prefix == "table" and isinstance(machine, Nozzle):
-            assert isinstance(self.config.trained_on, Nozzle)
-            if machine.energy_mev != self.config.trained_on.energy_mev:
-                raise InputError(f"energy_mev: these weights have other energies than {machine.name}; use --preset")
-        self.config = replace(self.config, beam_model=machine, trained_on=machine)
-
     def check_machine(self, machine: Machine) -> None:
-        require_honoured(machine, self.config.trained_on, analytic=self.config.lattice.nodes is None)
+        require_honoured(machine, self.config)
 
     def check(self, beam: Beam, machine: Machine) -> None:
         if beam.particle != self.config.particle:
             raise InputError(f"these are {self.config.particle} weights, and the beam is a {beam.particle} beam")
         check_beam(machine, beam)
-        require_trained_range(machine, beam)
+        require_trained_range(machine, beam, self.config)
         if isinstance(beam, Beamlet) and self.network.prefix is not None:
             self.network.prefix.key(beam.energy_mev)
 
     def forward(self, anatomy: Anatomy, beam: Beam, machine: Machine) -> list[Term]:
-        """The near term and perhaps a far one; none if the beam leaves no dose."""
+        """The near term and any coarse ones; none if the beam leaves no dose."""
         return self.terms(self.physics(anatomy, beam, machine))
 
-    def terms(self, view: BeamView | None, mirrored_axes: tuple[int, ...] = ()) -> list[Term]:
-        """Training shows the network its lattice mirrored along `mirrored_axes`, where the physics is symmetric."""
+    def terms(self, view: BeamView | None) -> list[Term]:
         if view is None:
             return []
-        return self.terms_from(view, self.outputs(view, mirrored_axes) if self.needs_network else None)
+        return self.terms_from(view, self.outputs(view) if self.needs_network else None)
 
     @property
     def needs_network(self) -> bool:
@@ -80,9 +75,15 @@ class DoseModel(nn.Module):
         return torch.autocast(device.type, self.network_dtype, cache_enabled=False)  # a CUDA graph allows no cache
 
     def outputs(self, view: BeamView, mirrored_axes: tuple[int, ...] = ()) -> Tensor:
-        packed = mirror(pack(*view.inputs), mirrored_axes)
+        """Training shows the network its lattice mirrored along `mirrored_axes`, where the physics is symmetric."""
+        # Fitted constants learn from the dose that they give, and not from what the network makes of them.
+        packed = mirror(pack(*(each.detach() if self.training else each for each in view.inputs)), mirrored_axes)
         with self.precision(packed.device):
-            return mirror(self.network(packed, view.energy_mev).float(), mirrored_axes)
+            gains = mirror(self.network(packed, view.energy_mev).float(), mirrored_axes)
+        if negated := [view.slopes[axis] for axis in mirrored_axes if axis in view.slopes]:
+            signs = np.where(np.isin(np.arange(gains.shape[1]) // PHASES, negated), -1, 1)
+            gains = gains * upload(signs, gains.device)[:, None, None]
+        return gains
 
     def terms_from(self, view: BeamView, outputs: Tensor | None) -> list[Term]:
         """The dose that the network's packed outputs stand for; without them, the analytic dose."""
@@ -97,4 +98,4 @@ class DoseModel(nn.Module):
                 replace(lattice, height_mm=lattice.height_mm.subdivided()),
                 refined(dose_gy, *view.detail),
             )
-        return [Term(lattice, dose_gy), *([view.far] if view.far else [])]
+        return [Term(lattice, dose_gy), *view.coarse]

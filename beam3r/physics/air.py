@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -11,11 +10,10 @@ from torch import Tensor
 from beam3r.geometry.lattice import BeamFrame
 from beam3r.machine import Linac, Nozzle
 from beam3r.physics.bragg import LEAST_CROSSING_MEV, energy_mev_at, momentum_speed_mev, range_mm
-from beam3r.physics.tissue import ELECTRON_MEV
+from beam3r.physics.spectrum import spectrum_of
 from beam3r.plan.beams import Beamlet
 
-AIR_ELECTRONS_PER_MM3 = 3.622e17  # dry, at 1.205 mg/cm3
-ELECTRON_RADIUS_MM = 2.8179403e-12
+AIR_ELECTRON_DENSITY = 1.084e-3  # relative to water; dry, at 1.205 mg/cm3
 AIR_STOPPING_POWER = 1.065e-3  # relative to water, by Bethe's formula
 AIR_RADIATION_LENGTH_MM = 303_900.0
 # Rossi's constant, for the one Gaussian that gives a spot the central fluence that it has in Geant4, tails and all.
@@ -69,19 +67,6 @@ def through_air(beamlet: Beamlet, machine: Nozzle, span_mm: tuple[float, float])
 
 
 def photon_transmission(machine: Linac, skin_mm: float) -> float:
-    """The share of the beam's energy that reaches the skin, at this distance from the source, without interacting."""
-    if not machine.upstream_air:
-        return 1.0
-    energy_shares, attenuation_per_mm = _by_photon_bin(machine)
-    return float(energy_shares @ np.exp(-attenuation_per_mm * (skin_mm + machine.air_before_source_mm)))
-
-
-@lru_cache(8)
-def _by_photon_bin(machine: Linac) -> tuple[np.ndarray, np.ndarray]:
-    """By Klein and Nishina. From 0.1 to 6 MeV, other interactions are under 12 % of a loss that is itself 1 %."""
-    edges_mev = np.array(machine.spectrum_edges_mev)
-    k = (edges_mev[1:] + edges_mev[:-1]) / (2 * ELECTRON_MEV)
-    log = np.log1p(2 * k)
-    bracket = (1 + k) / k**2 * (2 * (1 + k) / (1 + 2 * k) - log / k) + log / (2 * k) - (1 + 3 * k) / (1 + 2 * k) ** 2
-    energy = k * machine.spectrum_weights
-    return energy / energy.sum(), 2 * np.pi * ELECTRON_RADIUS_MM**2 * bracket * AIR_ELECTRONS_PER_MM3
+    """The share of the beam's kerma that reaches the skin, at this distance from the source."""
+    air_mm = (skin_mm + machine.air_before_source_mm) * machine.upstream_air
+    return spectrum_of(machine).transmission(AIR_ELECTRON_DENSITY * air_mm)

@@ -1,36 +1,46 @@
-"""The analytic dose of a photon control point."""
+"""The analytic dose of a photon field. docs/photon-model.md has its equations."""
 
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from beam3r.errors import InputError
+from beam3r.geometry.frames import collimator_turn
 from beam3r.geometry.grid import Grid
-from beam3r.geometry.lattice import Axis, BeamFrame, Lattice
+from beam3r.geometry.lattice import BeamFrame, Lattice
 from beam3r.kernels.fan import fan_depth
 from beam3r.kernels.release import release
 from beam3r.kernels.sweep import GROUPS
 from beam3r.kernels.transfer import upload
 from beam3r.machine import Linac
+from beam3r.machine.collimator import collimated
+from beam3r.physics import coarse
 from beam3r.physics.air import photon_transmission
-from beam3r.physics.electrons import ElectronTransport
-from beam3r.physics.scatter import POOL, Scatter, coarsened
+from beam3r.physics.coarse import FAR_BLOCK, MIDDLE_BLOCK
+from beam3r.physics.electrons import HEIGHT, SLICE, STAGES, ElectronTransport
+from beam3r.physics.field_box import CENTRED, SNAPPED, field_box
+from beam3r.physics.fitted import by_spectrum
+from beam3r.physics.projection import TIP_TAPS, project
+from beam3r.physics.scatter import Scatter
+from beam3r.physics.spectrum import DEPTH_UNIT_MM, TERMS, spectrum_of
 from beam3r.physics.tissue import AIR_HU, tissues
-from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Physics, Term, sharpened, slope
+from beam3r.physics.view import EVERY_HU, Anatomy, BeamView, Medium, Physics, Term, gaussian, sharpened, slope
 from beam3r.plan.beams import ControlPoint
+from beam3r.plan.fluence import Fluence
 
-GY_PER_PHOTON_PER_CM2 = 6e-12  # about the collision kerma of a 6 MV spectrum in water; fitted gains refine it
-MARGIN_MM = 18.0  # around the field, for the electrons that leave it
+VOXEL_MM = 2.0
+MIDDLE_REACH_MM = 56.0  # beyond the near lattice's own reach
+HALO_MM = 4.0  # the width of the blurred fluence that the network may add
 TAPER_MM = 9.0
-SKIN_MM = 5.0
-FURTHEST_MM = 900.0  # from the isocentre, along the beam
 FLUENCE_PER_SPOT_DOSE = 8.0  # makes it about one at the isocentre in vacuum
-NODE_MULTIPLE, LEAST_NODES = 2 * POOL, 16
-TIP_TAPS, FINE_TIP_WIDTH_MM = 14, 0.45
-ATTENUATION = 0.95  # of kerma, per 200 mm of water
+# A model for one spectrum has these in place of that spectrum's kerma and attenuation; its fitted shares refine them.
+TYPICAL_KERMA_GY_CM2, TYPICAL_ATTENUATION = 6e-12, 0.95
+# Before fitting, for each electron group and for the energy that is left on the spot: the logarithm of its share of
+# the kerma, and how much more it is attenuated and hardened than the whole beam.
+SHARES = (-1.3, 0.12, 0), (-1.1, -0.08, 0), (-1.5, -0.2, 0), (-1.8, 0.3, 0)
+SHARES_PER_HARDNESS = (0, 0, 0), (0.2, 0, 0), (0.2, 0, 0), (-1, 0, 0)
 EDGES = {  # before fitting
     "tip width, mm": 0.85,
     "side width, mm": 0.1,
@@ -43,21 +53,28 @@ EDGES = {  # before fitting
 
 
 class PhotonPhysics(Physics):
-    """Fluence through the MLC, attenuated along diverging rays; then electron transport, and scatter."""
+    """Fluence is attenuated along diverging rays and releases energy, which electrons and scattered photons spread.
+
+    A `linear` model hands electrons on from the near lattice to a middle and a far one, and shows the network only
+    the anatomy. Otherwise they stay on the near lattice, whose dose tapers off, and the network sees that dose too.
+    """
 
     density_beyond: Tensor
 
-    def __init__(self, node_spacing_mm: tuple[float, float]) -> None:
+    def __init__(self, node_spacing_mm: tuple[float, float], linear: bool) -> None:
         super().__init__()
-        self.node_spacing_mm = node_spacing_mm
-        # For each electron group, and for energy left on the spot: the logarithm of its share, and its attenuation
-        # and hardening per 200 mm of water.
-        spectrum = [[-1.3, 1.1, 0.1], [-1.2, 0.85, 0.1], [-1.7, 0.7, 0.05], [-1.7, 1.4, 0.1]]
-        self.spectrum = nn.Parameter(torch.tensor(spectrum).flatten())
-        self.edges = nn.Parameter(torch.tensor(list(EDGES.values())))
-        self.tip_filter = nn.Parameter(torch.zeros(2 * TIP_TAPS))
-        self.electrons = ElectronTransport()
-        self.scatter = Scatter()
+        self.node_spacing_mm, self.linear, self.margins = node_spacing_mm, linear, SNAPPED if linear else CENTRED
+        terms, steps_mm = TERMS if linear else 1, np.array([*node_spacing_mm, VOXEL_MM])
+        self.spectrum = by_spectrum(torch.tensor(SHARES), terms, torch.tensor(SHARES_PER_HARDNESS))
+        self.edges = by_spectrum(torch.tensor(list(EDGES.values())), terms)
+        self.tip_filter = by_spectrum(torch.zeros(2 * TIP_TAPS), terms)
+        if linear:
+            self.electrons = ElectronTransport(STAGES[:4], steps_mm, terms, SNAPPED.height_mm)
+            self.middle_electrons = ElectronTransport(STAGES[:4], MIDDLE_BLOCK * steps_mm, terms, MIDDLE_REACH_MM)
+            self.far_electrons = ElectronTransport(STAGES[3:], [FAR_BLOCK * VOXEL_MM] * 3, terms)
+        else:
+            self.electrons = ElectronTransport(STAGES, steps_mm, terms, keeps_all=False)
+        self.scatter = Scatter(terms, linear)
         # Electrons that leave the image do not come back. To them it is surrounded by water, and to photons by vacuum.
         self.register_buffer("density_beyond", torch.tensor(1.0))
 
@@ -70,119 +87,130 @@ class PhotonPhysics(Physics):
         return table.electrons_relative[table.composition(table.density_g_cm3(EVERY_HU))]
 
     def anatomy(self, values_zyx: Tensor, grid: Grid) -> Anatomy:
-        return replace(Anatomy.of(values_zyx, grid), coarse=coarsened(values_zyx, grid))
+        blocks = (MIDDLE_BLOCK, FAR_BLOCK) if self.linear else (FAR_BLOCK,)
+        averages = {block: coarse.coarsened(values_zyx, grid, block) for block in blocks}
+        return replace(Anatomy.of(values_zyx, grid), coarse=averages)
 
     def check(self, anatomy: Anatomy, point: ControlPoint, machine: Linac) -> None:
-        self._lattice(anatomy, *_beams_eye_view(point, machine), machine.sad_mm)
+        self._lattice(anatomy, point, machine, _through_leaves(point, machine))
 
-    def forward(self, anatomy: Anatomy, point: ControlPoint, machine: Linac) -> BeamView | None:
-        frame, openings_mm = _beams_eye_view(point, machine)
-        lattice = self._lattice(anatomy, frame, openings_mm, machine.sad_mm)
-        if lattice is None:
+    def forward(
+        self, anatomy: Anatomy, point: ControlPoint, machine: Linac, fluence: Fluence | None = None
+    ) -> BeamView | None:
+        """A given `fluence`, along leaf travel and leaf stacking, takes the place of the point's leaves."""
+        fluence = fluence or _through_leaves(point, machine)
+        if (lattice := self._lattice(anatomy, point, machine, fluence)) is None:
             return None
-        device, (depth_step_mm, height_step_mm) = anatomy.device, self.node_spacing_mm
+        device, spectrum, mirrored = anatomy.device, spectrum_of(machine), machine.field_z_tesla == 0
+        terms = spectrum.terms[: len(self.spectrum)]
+        on_device = upload(terms, device)
+        *edge_shape, depth_sharpening, lead_cm = on_device @ self.edges
         density = anatomy.field.on(lattice).clamp_(min=0)
-        scale = 1 + lattice.depth_mm.nodes(device) / point.sad_mm
-        axis = -lattice.height_mm.start / height_step_mm, lattice.anchor_slice(anatomy.grid) - lattice.slices.start
-        crossed = fan_depth(density, scale / scale[-1], axis).mul_(depth_step_mm / 200)
 
+        scale = 1 + lattice.depth_mm.nodes(device) / machine.sad_mm
         height_mm, z_mm = lattice.height_mm.nodes(device), lattice.z_mm(anatomy.grid, device)
-        aperture, tips = self._aperture(upload(openings_mm, device), scale, lattice.height_mm, z_mm, machine.sad_mm)
-        released = release(crossed, aperture, density, self.spectrum.view(GROUPS + 1, -1))
-        stopping = torch.addcmul(density, upload(anatomy.beyond_image(lattice), device)[..., None], self.density_beyond)
-        far = self.scatter(anatomy, lattice, released[:GROUPS].detach(), stopping)
-        fluence = FLUENCE_PER_SPOT_DOSE * released[GROUPS].detach()
+        in_vacuum, tips = project(
+            fluence.turned(_to_lattice(point, lattice.frame)),
+            scale + 10 * lead_cm / machine.sad_mm,
+            lattice.height_mm,
+            z_mm,
+            edge_shape,
+            on_device @ self.tip_filter,
+        )
+        radiological_depth = _radiological_depth(density, lattice, anatomy.grid, scale)
+        shares = (on_device @ self.spectrum).view(GROUPS + 1, -1)
+        kerma_gy_cm2, attenuation = TYPICAL_KERMA_GY_CM2, TYPICAL_ATTENUATION
+        if self.linear:
+            kerma_gy_cm2, attenuation = spectrum.kerma_gy_cm2, spectrum.attenuation - spectrum.hardening / 4
+            shares = shares + upload([0, spectrum.attenuation, spectrum.hardening], device)
+            # An oblique ray is longer between two planes, so it meets more matter and releases more.
+            tangent2 = (height_mm[:, None] ** 2 + z_mm**2) * (machine.sad_mm * scale.detach()[:, None, None]) ** -2
+            secant = tangent2.add_(1).sqrt_()
+            radiological_depth, in_vacuum = radiological_depth.mul_(secant), in_vacuum * secant
+        skin_mm = machine.sad_mm + lattice.depth_mm.start + self.margins.skin_mm
+        unit_gy = kerma_gy_cm2 * machine.photons_per_cm2 * photon_transmission(machine, skin_mm)
 
-        primary = sharpened(self.electrons(released, stopping), self.edges[3], axis=0)
-        skin_mm = machine.sad_mm + lattice.depth_mm.start + SKIN_MM
-        unit_gy = GY_PER_PHOTON_PER_CM2 * machine.photons_per_cm2 * photon_transmission(machine, skin_mm)
-        window_gy = unit_gy * _taper(height_mm)[:, None] * _taper(z_mm)
-        analytic = primary * window_gy
-        background = 0.1 * fluence.amax((1, 2), keepdim=True) * window_gy
-        unblurred = torch.addcmul(analytic.detach(), fluence, window_gy, value=-1)
-        corrections = analytic, background, slope(analytic, axis=1), unblurred
-        far_gy = Term(far.lattice, unit_gy * far.coefficients)
+        state = release(radiological_depth, in_vacuum, density, shares)
+        near = self._for_electrons(anatomy, lattice, density)
+        far_lattice = coarse.far_lattice(anatomy, lattice)
+        far = Medium(far_lattice, coarse.density_on(anatomy, far_lattice))
+        scattered = self.scatter(state[:GROUPS], near, far, anatomy.grid, on_device, mirrored)
+        spot_dose = None if self.linear else FLUENCE_PER_SPOT_DOSE * state[GROUPS]
+        state = self.electrons(state, near.density, terms, mirrored)
+        primary = sharpened(state[GROUPS], depth_sharpening, axis=0)
+
+        window_gy = unit_gy if self.linear else unit_gy * _taper(height_mm)[:, None] * _taper(z_mm)
+        analytic, transmitted_gy = primary * window_gy, (-attenuation * radiological_depth).exp_().mul_(window_gy)
         # Only the electrons that stop at once keep an edge sharp, and their share grows with density.
-        detail = (-ATTENUATION * crossed).exp_().mul_(density).mul_(window_gy), tips
-        return BeamView(lattice, [stopping, primary, fluence], 0.0, analytic, corrections, far_gy, detail)
+        view = BeamView(lattice, [], analytic=analytic, detail=(transmitted_gy * density, tips))
+        if spot_dose is None:
+            middle, far_electrons = self._beyond_near(anatomy, state[:GROUPS], lattice, far, terms, mirrored)
+            wider = middle, Term(far_lattice, scattered + far_electrons)
+            view = _gating_anatomy(view, near.density, in_vacuum * transmitted_gy, terms, (height_mm, z_mm))
+        else:
+            wider = (Term(far_lattice, scattered),)
+            view = _seeing_dose(view, near.density, primary, spot_dose, window_gy)
+        return replace(view, coarse=tuple(Term(term.lattice, unit_gy * term.coefficients) for term in wider))
 
-    def _lattice(self, anatomy: Anatomy, frame: BeamFrame, openings_mm: np.ndarray, sad_mm: float) -> Lattice | None:
-        """The smallest box that holds the field and its margin wherever they meet the patient."""
-        if len(openings_mm) == 0:
+    def _lattice(self, anatomy: Anatomy, point: ControlPoint, machine: Linac, fluence: Fluence) -> Lattice | None:
+        # A field along -z gives the mirror image of the dose that a mirrored fluence has in a field along +z.
+        frame = BeamFrame(point.isocenter_mm, point.direction_xy, -1 if machine.field_z_tesla < 0 else 1)
+        if (bounds_mm := fluence.bounds_mm(_to_lattice(point, frame))) is None:
             return None
-        left, right, lower, upper = openings_mm.T
-        heights_mm = -right.max(), -left.min()
-        span_mm = anatomy.depth_span_mm(frame, sad_mm, heights_mm, 1 / sad_mm, MARGIN_MM)
-        if span_mm is None:
-            return None
-        if max(-span_mm[0], span_mm[1]) > FURTHEST_MM:
-            raise InputError(f"iso_center: the image reaches over {FURTHEST_MM:g} mm from it along the beam")
-        scales = 1 + np.array(span_mm) / sad_mm
-        across_mm, along_mm = np.outer(heights_mm, scales), np.outer([lower.min(), upper.max()], scales)
-        slice_mm, centre = anatomy.grid.spacing_xyz_mm[2], anatomy.grid.to_index(frame.anchor_mm)[2]
-        # A ray that meets the image in the first plane must still be on the lattice in the last.
-        ends = np.outer(np.array([0, anatomy.grid.shape_zyx[0]]) - centre, [1, scales[1] / scales[0]]) * slice_mm
-        first = centre + max(along_mm.min() - MARGIN_MM, ends.min() - TAPER_MM) / slice_mm
-        last = centre + min(along_mm.max() + MARGIN_MM, ends.max() + TAPER_MM) / slice_mm
-        if first >= last:
-            return None
-        depth_step_mm, height_step_mm = self.node_spacing_mm
-        # Rounding the counts up adds a few nodes, which is part of the margin.
-        height_limits_mm = across_mm.min() - MARGIN_MM + 3, across_mm.max() + MARGIN_MM - 3
-        return Lattice(
-            frame,
-            Axis.covering(span_mm[0] - SKIN_MM, span_mm[1] + SKIN_MM, depth_step_mm, NODE_MULTIPLE, LEAST_NODES),
-            Axis.covering(*height_limits_mm, height_step_mm, NODE_MULTIPLE, LEAST_NODES),
-            Axis.covering(first, last, 1, POOL, LEAST_NODES),
-        )
+        return field_box(anatomy, frame, bounds_mm, machine.sad_mm, self.node_spacing_mm, self.margins)
 
-    def _aperture(
-        self, openings_mm: Tensor, scale: Tensor, height: Axis, z_mm: Tensor, sad_mm: float
-    ) -> tuple[Tensor, Tensor]:
-        """Fluence in vacuum, as a sum of one rectangle for each leaf pair. `scale` is distance over the SAD.
+    def _for_electrons(self, anatomy: Anatomy, lattice: Lattice, density: Tensor) -> Medium:
+        beyond = upload(anatomy.beyond_image(lattice), anatomy.device)[..., None]
+        return Medium(lattice, torch.addcmul(density, beyond, self.density_beyond))
 
-        The penumbra of a leaf tip is sharper than the lattice. What that misses comes second, on subdivided heights.
-        """
-        tip_width_mm, side_width_mm, sharpening, _, lead_cm = self.edges
-        scale = scale + 10 * lead_cm / sad_mm
-        left, right, lower, upper = (scale[:, None] * openings_mm.T.contiguous()[:, None])[..., None]
-
-        def between_tips(nodes: Axis, width_mm: Tensor | float) -> Tensor:
-            ends = (torch.erf((nodes.nodes(z_mm.device) + mm) / (2**0.5 * width_mm)) for mm in (right, left))
-            return next(ends) - next(ends)
-
-        coarse = between_tips(height, tip_width_mm)
-        # A soft edge sharpened twice is as steep as a hard one, but aliases less.
-        across = sharpened(sharpened(coarse, sharpening, axis=2), sharpening, axis=2)
-        missed = self._filtered(coarse.detach(), between_tips(height.subdivided(), FINE_TIP_WIDTH_MM).detach())
-        # Planes lie on slices, so along z a node takes its voxel's exact share, with slightly rounded corners.
-        half_mm = (z_mm[1] - z_mm[0]) / 2
-
-        def beyond(edge_mm: Tensor) -> Tensor:
-            ends = (torch.hypot(z_mm - edge_mm + end_mm, side_width_mm) for end_mm in (half_mm, -half_mm))
-            return (next(ends) - next(ends)) / (2 * half_mm)
-
-        along = (beyond(lower) - beyond(upper)) / (4 * scale[:, None, None] ** 2)
-        return across.mT @ along, missed.mT @ along.detach()
-
-    def _filtered(self, coarse: Tensor, fine: Tensor) -> Tensor:
-        """A fitted filter of the steps in both samplings of the edges: it takes out the one, and puts in the other."""
-        count = fine.shape[-1]
-        nodes = torch.arange(count, device=fine.device)
-        taps = functional.pad(self.tip_filter.view(2, -1), (1, 1))
-        by_fine, by_coarse = taps[:, (nodes - nodes[:, None] + TIP_TAPS // 2).clamp(0, TIP_TAPS + 1)]
-        on_values = (
-            -functional.pad(on_steps, (0, 0, 1, 1)).diff(dim=0) for on_steps in (by_fine[:-1], by_coarse[:-2:2])
-        )
-        return (fine @ next(on_values)).add_(coarse @ next(on_values))
+    def _beyond_near(
+        self, anatomy: Anatomy, in_flight: Tensor, near: Lattice, far: Medium, terms: tuple[float, ...], mirrored: bool
+    ) -> tuple[Term, Tensor]:
+        """The dose of the electrons that the near lattice has not absorbed: on the middle one, and on the far one."""
+        lattice, padding = coarse.middle_lattice(anatomy, near, MIDDLE_REACH_MM - SNAPPED.height_mm)
+        middle = self._for_electrons(anatomy, lattice, coarse.density_on(anatomy, lattice))
+        state = functional.pad(coarse.pooled(in_flight, MIDDLE_BLOCK), [*padding, 0, 1])
+        state = self.middle_electrons(state, middle.density, terms, mirrored)
+        rest = functional.pad(coarse.handed_over(state[:GROUPS], lattice, far.lattice), [0] * 7 + [1])
+        return Term(lattice, state[GROUPS]), self.far_electrons(rest, far.density, terms, mirrored)[GROUPS]
 
 
-def _beams_eye_view(point: ControlPoint, machine: Linac) -> tuple[BeamFrame, np.ndarray]:
-    """A field along -z gives the mirror image of the dose that a mirrored aperture has in a field along +z."""
-    frame = BeamFrame(point.isocenter_mm, point.direction_xy, -1 if machine.field_z_tesla < 0 else 1)
-    openings_mm = machine.openings_mm(point)
-    openings_mm[:, :2] = np.sort(frame.handedness * openings_mm[:, :2], axis=1)
-    return frame, openings_mm
+def _through_leaves(point: ControlPoint, machine: Linac) -> Fluence:
+    return collimated(machine, *torch.from_numpy(np.array([point.left_mm, point.right_mm], np.float32)))
+
+
+def _to_lattice(point: ControlPoint, frame: BeamFrame) -> np.ndarray:
+    """Rows: leaf travel and leaf stacking, along height and z."""
+    return collimator_turn(point.collimator_deg) * [-frame.handedness, 1]
+
+
+def _radiological_depth(density: Tensor, lattice: Lattice, grid: Grid, scale: Tensor) -> Tensor:
+    """Along the rays from the source, but counting only their steps in depth."""
+    axis = -lattice.height_mm.start / lattice.height_mm.step, lattice.anchor_slice(grid) - lattice.slices.start
+    return fan_depth(density, scale / scale[-1], axis).mul_(lattice.depth_mm.step / DEPTH_UNIT_MM)
+
+
+def _gating_anatomy(
+    view: BeamView, density: Tensor, kerma_gy: Tensor, terms: tuple[float, ...], nodes_mm: tuple[Tensor, Tensor]
+) -> BeamView:
+    """Gains from anatomy alone multiply shapes that are linear in fluence, and that end within the lattice."""
+    dose_gy = view.analytic
+    assert dose_gy is not None
+    across, along = (gaussian(mm[:, None] - mm, HALO_MM**2) * (mm[1] - mm[0]) for mm in nodes_mm)
+    corrections = dose_gy, across @ kerma_gy @ along, slope(dose_gy, HEIGHT), slope(dose_gy, SLICE)
+    # The hardness is never zero, so it also tells the lattice's padding from vacuum.
+    inputs = [density, torch.full_like(density, 1 + terms[1] / 2)]
+    return replace(view, inputs=inputs, corrections=corrections, slopes={HEIGHT: 2, SLICE: 3})
+
+
+def _seeing_dose(
+    view: BeamView, density: Tensor, primary: Tensor, fluence: Tensor, window_gy: Tensor | float
+) -> BeamView:
+    dose_gy = view.analytic
+    assert dose_gy is not None
+    background = 0.1 * fluence.amax((1, 2), keepdim=True) * window_gy
+    corrections = dose_gy, background, slope(dose_gy, HEIGHT), dose_gy - fluence * window_gy
+    return replace(view, inputs=[density, primary, fluence], corrections=corrections, slopes={HEIGHT: 2})
 
 
 def _taper(nodes_mm: Tensor) -> Tensor:

@@ -152,7 +152,9 @@ class ProtonPhysics(Physics):
         ]
         source = unit_gy * (plane_dose + 0.02 * peak_mev_per_mm)
         halo = self._halo(anatomy, lattice, source, spot_mm2 + spread_mm2, shape[:, 3:])
-        return BeamView(lattice, inputs, pencil.energy_mev, core, (core, slope(core, axis=0), envelope), halo)
+        return BeamView(
+            lattice, inputs, pencil.energy_mev, core, (core, slope(core.detach(), axis=0), envelope), (halo,)
+        )
 
     def _pencil(self, anatomy: Anatomy, beamlet: Beamlet, machine: Nozzle) -> Pencil | None:
         """None for a beam that meets no matter."""

@@ -1,4 +1,4 @@
-"""The far field of a photon beam: scattered photons, and the longest electron tracks in lung."""
+"""The dose of scattered photons, on the far lattice."""
 
 import math
 
@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from beam3r.geometry.grid import Grid, as_index, as_vector
-from beam3r.geometry.lattice import Axis, Lattice
+from beam3r.geometry.grid import Grid
 from beam3r.kernels.sweep import GROUPS
 from beam3r.kernels.transfer import upload
-from beam3r.physics.view import Anatomy, Spline, Term, gaussian, perceptron
+from beam3r.physics.coarse import pooled, spread
+from beam3r.physics.fitted import by_spectrum
+from beam3r.physics.spectrum import DEPTH_UNIT_MM
+from beam3r.physics.view import Medium, gaussian, perceptron
 
-BLOCK = 6  # voxels along each side of a far-field cell
 POOL = 4  # nodes of the near lattice along each side of a source cell
 KERMA_PER_RELEASED = 3.5  # a source starts as one electron group, and the lobes are shares of the whole
-REACH_MM = 260.0  # beyond the field; scatter has fallen below 1e-4 of the peak by then
 NEIGHBOURHOODS_MM = (18.0, 45.0)
 HIDDEN = 32
 LOBES = (  # before fitting: share of the primary dose; width, forward and sideways shift in mm; fed by lung only
@@ -32,94 +32,62 @@ LOBES = (  # before fitting: share of the primary dose; width, forward and sidew
 )
 
 
-def coarsened(values_zyx: Tensor, grid: Grid) -> Spline:
-    """Block averages, with a block of vacuum around each slice. As coefficients they are smoothed once more."""
-    padding = [amount for count in grid.shape_zyx[::-1] for amount in (BLOCK, BLOCK + -count % BLOCK)]
-    blocks = functional.avg_pool3d(functional.pad(values_zyx, [*padding[:4], 0, padding[5] - BLOCK])[None], BLOCK)[0]
-    centre = (BLOCK - 1) / 2
-    spacing_mm = as_vector([BLOCK * step for step in grid.spacing_xyz_mm])
-    origin_mm = as_vector(grid.to_mm([centre - BLOCK, centre - BLOCK, centre]))
-    return Spline(Grid(as_index(blocks.shape), spacing_mm, origin_mm), blocks.permute(1, 2, 0).contiguous())
-
-
-def _spread(values: Tensor, along_depth: Tensor, along_height: Tensor, along_slices: Tensor) -> Tensor:
-    """Apply one (target, source) matrix along each axis of a batch of volumes."""
-    values = along_height[:, None] @ (values @ along_slices.mT[:, None])
-    return (along_depth @ values.flatten(2)).unflatten(2, values.shape[2:])
-
-
 class Scatter(nn.Module):
     """Gaussian lobes around every interaction, weighted by the tissue around their start and around their end."""
 
     from_lung: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, terms: int, linear: bool) -> None:
+        """Unless it is `linear`, the weights also see how close a cell is to the field."""
         super().__init__()
         rows = [
             [math.log(share), *[math.log(width)] * 3, forward / width, sideways / width]
             for share, width, forward, sideways, _ in LOBES
         ]
-        self.lobes = nn.Parameter(torch.tensor(rows).flatten())
+        per_hardness = torch.tensor([[-0.7, 0, 0, 0, 0.3, 0]] * len(LOBES))  # harder photons scatter less, and ahead
+        self.lobes = by_spectrum(torch.tensor(rows), terms, per_hardness)
         # Scatter follows the diverging rays, so a lobe that lies ahead lies further from the beam's axis too.
-        self.fanning = nn.Parameter(torch.tensor([lobe[2] / 1000 for lobe in LOBES]))
-        self.feeds = nn.Parameter(torch.eye(GROUPS)[[0] * len(LOBES)].flatten())  # from each electron group
-        self.origins = perceptron(27, HIDDEN, len(LOBES), layers=1)
-        self.surroundings = perceptron(6 + 27, HIDDEN, len(LOBES), layers=1)
+        self.fanning = by_spectrum(torch.tensor([lobe[2] / 1000 for lobe in LOBES]), terms)
+        self.feeds = by_spectrum(torch.eye(GROUPS)[[0] * len(LOBES)], terms)  # from each electron group
+        self.linear, self.origins = linear, perceptron(27, HIDDEN, len(LOBES), layers=1)
+        self.surroundings = perceptron((4 if linear else 6) + 27, HIDDEN, len(LOBES), layers=1)
         self.register_buffer("from_lung", torch.tensor([float(lobe[-1]) for lobe in LOBES]), persistent=False)
 
-    def forward(self, anatomy: Anatomy, near: Lattice, released: Tensor, density: Tensor) -> Term:
-        assert anatomy.coarse
-        grid, device = anatomy.coarse.grid, anatomy.device
-        step_mm, slice_mm = grid.spacing_xyz_mm[0], anatomy.grid.spacing_xyz_mm[2]
-        in_beam_mm = near.frame.to_beam(anatomy.outline_mm)
-        depth_mm, height_mm = (
-            Axis.covering(
-                max(body_mm.min(), axis.start - REACH_MM) - 2 * step_mm,
-                min(body_mm.max(), axis.end + REACH_MM) + 2 * step_mm,
-                step_mm,
-            )
-            for body_mm, axis in zip(in_beam_mm.T, (near.depth_mm, near.height_mm), strict=True)
-        )
-        first = max((near.slices.start - REACH_MM / slice_mm) // BLOCK, -2)
-        blocks = Axis.covering(first, min((near.slices.end + REACH_MM / slice_mm) // BLOCK, grid.shape_zyx[0] + 1), 1)
-        far = Lattice(
-            near.frame, depth_mm, height_mm, Axis(BLOCK * blocks.start + (BLOCK - 1) / 2, BLOCK, blocks.count)
-        )
-        around = anatomy.coarse.on(Lattice(near.frame, depth_mm, height_mm, blocks))
-
-        cell_density = _pooled(density)
+    def forward(self, released: Tensor, near: Medium, far: Medium, grid: Grid, terms: Tensor, mirrored: bool) -> Tensor:
+        """Dose on the far lattice, from the energy that is released on the near one. `grid` has their slices."""
+        device, step_mm, slice_mm = released.device, far.lattice.depth_mm.step, grid.spacing_xyz_mm[2]
+        cell_density, around = pooled(near.density, POOL), far.density
         origins = (
             _by_cell(self.origins, _contrasts(cell_density)) - 3 * self.from_lung[:, None, None, None] * cell_density
         )
-        sources = (
-            torch.tensordot(KERMA_PER_RELEASED * self.feeds.view(-1, GROUPS), _pooled(released), 1) * origins.exp()
-        )
-        log_share, *log_widths, forward, sideways = self.lobes.view(len(LOBES), -1).T[:, :, None, None]
+        feeds = KERMA_PER_RELEASED * (terms @ self.feeds).view(-1, GROUPS)
+        sources, fanning = torch.tensordot(feeds, pooled(released, POOL), 1) * origins.exp(), terms @ self.fanning
+        log_share, *log_widths, forward, sideways = (terms @ self.lobes).view(len(LOBES), -1).T[:, :, None, None]
         to_far, blurs = [], []
         neighbourhoods = upload(NEIGHBOURHOODS_MM, device)[:, None, None]
         for source, target, unit_mm, log_width, shift, axis_node in zip(
-            (near.depth_mm, near.height_mm, near.slices),
-            (far.depth_mm, far.height_mm, far.slices),
+            near.lattice.axes,
+            far.lattice.axes,
             (1, 1, slice_mm),
             log_widths,
-            (forward, sideways, 0),
-            (None, 0.0, near.anchor_slice(anatomy.grid)),
+            (forward, 0 if mirrored else sideways, 0),
+            (None, 0.0, near.lattice.anchor_slice(grid)),
             strict=True,
         ):
             cells, nodes_mm, width_mm = source.pooled(POOL), unit_mm * target.nodes(device), log_width.exp()
             offset_mm = nodes_mm[:, None] - unit_mm * cells.nodes(device) - shift * width_mm
             if axis_node is not None:
-                offset_mm = offset_mm - self.fanning[:, None, None] * (unit_mm * (cells.nodes(device) - axis_node))
+                offset_mm = offset_mm - fanning[:, None, None] * (unit_mm * (cells.nodes(device) - axis_node))
             to_far.append(gaussian(offset_mm, width_mm**2) * cells.step * unit_mm)
             blurs.append(gaussian(nodes_mm[:, None] - nodes_mm, neighbourhoods**2) * step_mm)
-        lobes = _spread(sources, to_far[0] * log_share.exp(), *to_far[1:])
+        lobes = spread(sources, to_far[0] * log_share.exp(), *to_far[1:])
 
-        nearby, wider = _spread(around.expand(2, -1, -1, -1), *blurs)
-        crossed = nearby.cumsum(0) * (step_mm / 200)
-        sizes = lobes[1:5].detach().abs()
-        closeness = (sizes[:2] / (sizes[2:] + 1e-9)).log1p()
-        features = torch.cat([torch.stack([around, nearby, wider, crossed]), closeness, _contrasts(around)])
-        return Term(far, (lobes * _by_cell(self.surroundings, features).exp()).sum(0))
+        nearby, wider = spread(around.expand(2, -1, -1, -1), *blurs)
+        features = [torch.stack([around, nearby, wider, nearby.cumsum(0) * (step_mm / DEPTH_UNIT_MM)])]
+        if not self.linear:
+            sizes = lobes[1:5].abs()  # two narrow lobes, then two wide ones
+            features.append((sizes[:2] / (sizes[2:] + 1e-9)).log1p())
+        return (lobes * _by_cell(self.surroundings, torch.cat([*features, _contrasts(around)])).exp()).sum(0)
 
 
 def _contrasts(density: Tensor) -> Tensor:
@@ -133,9 +101,3 @@ def _contrasts(density: Tensor) -> Tensor:
 
 def _by_cell(function: nn.Module, features: Tensor) -> Tensor:
     return function(features.flatten(1).T).T.unflatten(1, features.shape[1:])
-
-
-def _pooled(values: Tensor) -> Tensor:
-    *leading, planes, rows, slices = values.shape
-    lines = values.view(-1, POOL, rows * slices).sum(1).view(-1, POOL, slices).sum(1)
-    return (lines.view(-1, POOL) @ lines.new_full((POOL,), POOL**-3)).view(*leading, planes // POOL, rows // POOL, -1)

@@ -1,6 +1,7 @@
 """What every beam model shares: the patient that it reads, and the beam's-eye view that it returns."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from torch.nn import functional
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Grid, as_index
 from beam3r.geometry.lattice import BeamFrame, Lattice
+from beam3r.kernels.dispatch import wants_gradient
 from beam3r.kernels.spline import prefilter_, sample
 from beam3r.kernels.transfer import HOST, fetch
 from beam3r.physics.tissue import AIR_HU, MAX_HU
@@ -40,7 +42,7 @@ class Anatomy:
 
     field: Spline
     outline_mm: np.ndarray  # points that enclose all matter, seen along z
-    coarse: Spline | None = None
+    coarse: Mapping[int, Spline] = dataclasses.field(default_factory=dict)  # averages over blocks, by their side
     image: Grid | None = None  # before it was cropped to its matter
 
     @classmethod
@@ -87,6 +89,14 @@ class Anatomy:
 
 
 @dataclass(frozen=True, eq=False)
+class Medium:
+    """Electron density relative to water, on a lattice."""
+
+    lattice: Lattice
+    density: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class Term:
     """A part of one dose map: cubic B-spline coefficients in Gy, on a lattice."""
 
@@ -107,8 +117,9 @@ class BeamView:
     energy_mev: float = 0.0
     analytic: Tensor | None = None
     corrections: tuple[Tensor, ...] = ()
-    far: Term | None = None
+    coarse: tuple[Term, ...] = ()
     detail: tuple[Tensor, Tensor] | None = None
+    slopes: Mapping[int, int] = dataclasses.field(default_factory=dict)  # by axis, the correction that a mirror negates
 
 
 class Physics(nn.Module):
@@ -153,7 +164,10 @@ def sharpened(values: Tensor, amount: Tensor, axis: int) -> Tensor:
 def slope(values: Tensor, axis: int) -> Tensor:
     """The change across each node's two neighbours, and zero at the ends. Adding some of it shifts `values`."""
     count, result = values.shape[axis] - 2, torch.zeros_like(values)
-    torch.sub(*(values.detach().narrow(axis, start, count) for start in (2, 0)), out=result.narrow(axis, 1, count))
+    after, before = (values.narrow(axis, start, count) for start in (2, 0))
+    if wants_gradient(values):
+        return result.slice_scatter(after - before, axis, 1, count + 1)
+    torch.sub(after, before, out=result.narrow(axis, 1, count))
     return result
 
 

@@ -15,6 +15,7 @@ from beam3r.training.labels import Label, Scorer, spread_evenly
 from beam3r.training.recipes import Recipe, optimiser_and_schedule, select_parameters, symmetric_axes
 
 VALIDATION_MAPS = 200
+CUTTING_SHARE = 0.4
 NEAR_ONLY_SHARE = 0.75  # of the steps; the far field has few parameters, and costs as much as the rest
 
 
@@ -45,7 +46,8 @@ class DoseTask:
 
     def loss(self, index: int, rng: np.random.Generator) -> Tensor | None:
         mirrored = tuple(axis for axis in symmetric_axes(self._start.model.config) if rng.random() < 0.5)
-        return self._scorer.loss(self._training[index], mirrored, near_only=rng.random() < NEAR_ONLY_SHARE)
+        near_only, cuts = rng.random() < NEAR_ONLY_SHARE, rng.random() < CUTTING_SHARE
+        return self._scorer.loss(self._training[index], mirrored, near_only, rng if cuts else None)
 
     def source(self, index: int) -> Path:
         return self._training[index].path

@@ -22,6 +22,7 @@ from beam3r.machine import Machine, challenge_machine
 from beam3r.machine.catalogue import differing_keys
 from beam3r.nets.model import DoseModel
 from beam3r.plan.beams import PlannedBeam, positioned
+from beam3r.training.consistency import dependence_on_ends
 from beam3r.training.losses import Comparison, lean_loss, published_loss
 
 PATIENTS_IN_MEMORY = 64
@@ -112,13 +113,25 @@ class Scorer:
             self._cached_bytes += scaled.nbytes
         return found
 
-    def loss(self, label: Label, mirrored_axes: tuple[int, ...] = (), near_only: bool = False) -> Tensor | None:
-        """None for a beam that misses the patient. `near_only` leaves out the faint far field, which is most voxels."""
+    def loss(
+        self,
+        label: Label,
+        mirrored_axes: tuple[int, ...] = (),
+        near_only: bool = False,
+        cutting: np.random.Generator | None = None,
+    ) -> Tensor | None:
+        """None for a beam that misses the patient. `near_only` leaves out the faint far field, which is most voxels.
+
+        With `cutting`, a linear model's network also runs on a random part of its lattice, and should agree.
+        """
         patient, tissue = self._patient(label.case.ct_path)
         scale_gy = self._model.config.dose_scale_gy
         planned = positioned(label.planned.beam, patient.position)
         patient, beam = patient.facing(planned)
-        terms = self._model.terms(self._model.physics(patient.anatomy, beam, label.machine), mirrored_axes)
+        if (view := self._model.physics(patient.anatomy, beam, label.machine)) is None:
+            return None
+        outputs = self._model.outputs(view, mirrored_axes) if self._model.needs_network else None
+        terms = self._model.terms_from(view, outputs)
         if (found := patient.dose(terms, NEAR_FLOOR * scale_gy * near_only)) is None:
             return None
         start, predicted = found
@@ -128,6 +141,10 @@ class Scorer:
         width_mm, _, slice_mm = patient.grid.spacing_xyz_mm
         in_tissue, label_total = tissue[box].to(predicted), None if near_only else total_gy
         pair = Comparison(planned, predicted, dose_gy, in_tissue, label_total, slice_mm / width_mm)
+        if cutting and self._model.config.linear and outputs is not None and outputs.requires_grad:
+            return (
+                lean_loss(pair) ** 2 + dependence_on_ends(self._model, view, outputs, mirrored_axes, cutting)
+            ).sqrt()
         if self._model.config.preset == "lean":
             return lean_loss(pair)
         covered = patient.dose([coverage(terms[0])])

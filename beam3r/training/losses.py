@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,6 +13,7 @@ from beam3r.plan.beams import Beam
 AIR_WEIGHT = {"photon": 0.02, "proton": 0.2}  # Monte Carlo dose in air is far noisier than in tissue
 DEPTH_BIN_VOXELS = 2
 REGION_VOXELS = 6
+NEGATIVE_WEIGHT = 40.0
 REGION_WEIGHT, DEPTH_DOSE_WEIGHT, TOTAL_WEIGHT = 3.0, 1.5, 0.25
 
 
@@ -44,19 +46,22 @@ def lean_loss(pair: Comparison) -> Tensor:
     Squares leave the fit unbiased by label noise. Scales come from the prediction, which has none.
     """
     predicted, error = pair.predicted.detach() * pair.tissue, pair.predicted - pair.label
-    peak = predicted.max().clamp(min=0.05 * float(pair.predicted.detach().max()) + 1e-12)
+    peak = torch.maximum(predicted.max(), 0.05 * pair.predicted.detach().max() + 1e-12)
     high = (predicted >= HIGH_DOSE * peak).count_nonzero().clamp(min=500)
     in_tissue, air_weight = error * pair.tissue, AIR_WEIGHT[pair.beam.particle]
     squares = (1 - air_weight) * _square_sum(in_tissue) + air_weight * _square_sum(error)
     squares = squares + REGION_WEIGHT * _square_sum(_region_sums(in_tissue)) / REGION_VOXELS**3
+    # Users get no negative dose, and cutting it off would keep a field from being the sum of its parts.
+    squares = squares + NEGATIVE_WEIGHT * _square_sum(pair.predicted.clamp(max=0))
     along_x, along_y, along_z = pair.beam.direction.tolist()
     volumes = [values if along_z else values.sum(0, keepdim=True) for values in (predicted, in_tissue)]
     z, y, x = (torch.arange(count, device=error.device) for count in volumes[0].shape)
     depth = (x * along_x + y[:, None] * along_y + z[:, None, None] * (along_z * pair.slice_voxels)).flatten()
     bins = ((depth - depth.min()) / DEPTH_BIN_VOXELS).long()
-    curve, curve_error = (
-        error.new_zeros(int(bins.max()) + 1).index_add(0, bins, values.flatten()) for values in volumes
-    )
+    # Counted on the host, so that a GPU is not waited for.
+    reach = np.abs([along_z * pair.slice_voxels, along_y, along_x]) @ np.subtract(volumes[0].shape, 1)
+    count = int(reach / DEPTH_BIN_VOXELS + 0.01) + 1
+    curve, curve_error = (error.new_zeros(count).index_add(0, bins, values.flatten()) for values in volumes)
     least = 30 * peak  # a beam that only brushes the patient has no depth dose to speak of
     depth_dose = (curve_error / curve.max().clamp(min=least)).square().mean()
     missing = curve_error.sum()

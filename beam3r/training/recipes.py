@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from beam3r.errors import InputError
+from beam3r.machine import Linac
 from beam3r.nets.config import ModelConfig
 from beam3r.nets.model import DoseModel
 from beam3r.training.soap import Soap
@@ -90,7 +91,7 @@ def optimiser_and_schedule(
 
 
 def symmetric_axes(config: ModelConfig) -> tuple[int, ...]:
-    """Lattice axes that may be mirrored. The magnetic field makes photon dose asymmetric along height."""
+    """Lattice axes that may be mirrored. A magnetic field makes photon dose asymmetric along height."""
     if config.preset == "paper":
         return ()
-    return (2,) if config.particle == "photon" else (1, 2)
+    return (2,) if isinstance(config.trained_on, Linac) and config.trained_on.field_z_tesla else (1, 2)

@@ -1,6 +1,5 @@
 """Couch angles, patient positions and rays out of the axial plane, against geometry worked out by hand."""
 
-import copy
 import gc
 import weakref
 from dataclasses import replace
@@ -42,10 +41,8 @@ both = pytest.mark.parametrize("particle", SPACING_MM)
 
 @pytest.fixture(scope="module")
 def no_field(shipped):
-    """Geometry needs no true dose, so the shipped photon model stands in for one at 0 T."""
-    model = copy.deepcopy(shipped["photon"].model)
-    model.adopt(replace(model.config.trained_on, field_z_tesla=0.0))
-    return {"photon": DoseEngine(model, torch.device("cpu")), "proton": shipped["proton"]}
+    machine = replace(shipped["photon"].machine, field_z_tesla=0.0)
+    return shipped | {"photon": DoseEngine.load("photon", device="cpu", machine=machine)}
 
 
 def offsets_mm(grid):
@@ -183,7 +180,7 @@ def mixed(aim, particle):
 def test_mixed_directions_keep_their_order_and_add_up(no_field, aim, particle):
     engine, ct, beams = no_field[particle], ball((3.0, 2.5, 4.0), lung=True), mixed(aim, particle)
     together, weights = doses(engine, ct, beams), range(1, len(beams) + 1)
-    batched = doses(DoseEngine(engine.model, engine.device, batch=3), ct, beams[::-1])[::-1]
+    batched = doses(DoseEngine(engine.model, engine.device, 3, engine.machine), ct, beams[::-1])[::-1]
     assert max(map(rms, batched, together)) < 1e-4
     expected = np.tensordot(weights, together, 1)
     assert abs(engine.summed(engine.prepare(ct), beams, weights).values_zyx - expected).max() < 2e-3 * expected.max()

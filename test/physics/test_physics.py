@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from beam3r.kernels.fan import fan_depth
 from beam3r.physics.bragg import STEP_MM, BraggModel, range_mm
-from beam3r.physics.electrons import ElectronTransport
+from beam3r.physics.electrons import STAGES, ElectronTransport
 from beam3r.physics.scattering import displacement_variance, path_shifts
 from beam3r.physics.tissue import body_mask, tissues
 
@@ -50,12 +50,13 @@ def test_fan_depth_follows_diverging_rays():
 
 
 @torch.no_grad()
-def test_electron_streams_conserve_energy_in_mixed_tissue():
+@pytest.mark.parametrize("reach_mm", [None, 13.0])
+def test_electron_streams_keep_their_energy_in_mixed_tissue(reach_mm):
     generator = torch.Generator().manual_seed(0)
     density, state = 0.5 + torch.rand(61, 61, 61, generator=generator), torch.zeros(4, 61, 61, 61)
     state[:3, 25, 30, 30] = 1
-    # Only electrons that the field turns in the last stage are dropped.
-    assert 0.99 < float((ElectronTransport()(state, density) * density).sum()) / 3 <= 1
+    *in_flight, dose = ElectronTransport(STAGES, (2, 1.5, 2), 1, reach_mm)(state, density, (1.0,), False)
+    assert float((dose * density + (sum(in_flight) if reach_mm else 0)).sum()) == pytest.approx(3, rel=1e-3)
 
 
 def test_the_body_mask_is_scipys_hole_filling():

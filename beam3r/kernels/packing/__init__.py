@@ -13,5 +13,5 @@ from beam3r.kernels.packing.definition import (
 
 __all__ = ["PHASES", "corrected", "mirror", "pack", "unpack"]
 
-pack = Operation(pack_channels, example_channels, NUMBA)
+pack = Operation(pack_channels, example_channels, NUMBA, forward_only=True)
 corrected = Operation(add_corrections, example_corrections, NUMBA, forward_only=True)

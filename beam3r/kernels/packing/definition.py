@@ -6,9 +6,8 @@ from torch import Tensor
 PHASES = 4
 
 
-@torch.no_grad()
 def pack_channels(first: Tensor, *others: Tensor) -> Tensor:
-    """From channels (depth, height, slice) to (depth / 2, 4 x channel, height / 2, slice). No gradient.
+    """From channels (depth, height, slice) to (depth / 2, 4 x channel, height / 2, slice).
 
     Node (i, j) becomes phase 2 (i mod 2) + (j mod 2). Channels are last in memory, as the convolutions want.
     """
@@ -39,10 +38,10 @@ def add_corrections(gains: Tensor, unit: float, base: Tensor, *corrections: Tens
 
 
 def example_channels() -> tuple[Tensor, ...]:
-    return torch.rand(3, 6, 10, 37, generator=torch.Generator().manual_seed(0)).unbind()
+    channels = torch.rand(3, 6, 10, 37, generator=torch.Generator().manual_seed(0))
+    return tuple(channel.requires_grad_() for channel in channels)
 
 
 def example_corrections() -> tuple[Tensor | float, ...]:
     first, second, third = example_channels()
-    gains = pack_channels(third, first).requires_grad_()
-    return gains, 0.1, *(channel.requires_grad_() for channel in (first, second, third))
+    return pack_channels(third, first).detach().requires_grad_(), 0.1, first, second, third

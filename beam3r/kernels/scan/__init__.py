@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from beam3r.kernels.dispatch import TRITON, Operation
+from beam3r.kernels.dispatch import NUMBA, TRITON, Operation
 from beam3r.kernels.scan import mamba_ssm_twin
 from beam3r.kernels.scan.definition import ScanInputs, example, scan_tensors
 
-scanned = Operation(scan_tensors, example, TRITON, forward_only=True)
+scanned = Operation(scan_tensors, example, NUMBA | TRITON, forward_only=True)
 scanned_by_mamba_ssm = Operation(
     scan_tensors, mamba_ssm_twin.example, {"cuda": "mamba_ssm_twin"}, tolerance=mamba_ssm_twin.TOLERANCE
 )

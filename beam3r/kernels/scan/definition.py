@@ -49,12 +49,9 @@ def scan_chunked(inputs: ScanInputs, chunk_size: int) -> Tensor:
     def chunked(narrow: Tensor) -> Tensor:
         return _extend(narrow, -1, chunks * size).reshape(*narrow.shape[:-2], sequences * chunks, size)
 
-    # A token enters the state with its own trapezoid weight, and again with what its successor leaves over.
-    own = torch.sigmoid(inputs.trapezoid_logit) * inputs.step
-    late = pad((inputs.step - own)[..., 1:], (0, 1))
-    weight, late = chunked(own + late).view(-1, 1, size), chunked(late).view(-1, size)
-    angle = (torch.tanh(inputs.turn) * (math.pi * inputs.step)[:, None]).cumsum(-1)
-    key, query = _rotate(chunked(inputs.key_query), inputs.key_query_bias, chunked(angle))
+    weight, late, angle = map(chunked, token_terms(inputs))
+    weight, late = weight.view(-1, 1, size), late.view(-1, size)
+    key, query = rotate(chunked(inputs.key_query), inputs.key_query_bias, angle)
     value = _extend(inputs.value.permute(2, 0, 1, 3), 2, chunks * size).reshape(-1, size, headdim)
 
     # The future is masked in the exponent, where it could otherwise overflow.
@@ -77,6 +74,13 @@ def scan_chunked(inputs: ScanInputs, chunk_size: int) -> Tensor:
     return silu(inputs.gate) * mixed.view(heads, sequences, -1, headdim)[:, :, :length].permute(1, 2, 0, 3)
 
 
+def token_terms(inputs: ScanInputs) -> tuple[Tensor, Tensor, Tensor]:
+    """A token's whole weight in the state; the part of it that its successor leaves over; and its angles."""
+    own = torch.sigmoid(inputs.trapezoid_logit) * inputs.step
+    late = pad((inputs.step - own)[..., 1:], (0, 1))
+    return own + late, late, (torch.tanh(inputs.turn) * (math.pi * inputs.step)[:, None]).cumsum(-1)
+
+
 def _extend(values: Tensor, axis: int, length: int) -> Tensor:
     """Append zeros. Unlike `pad`, this writes each element once and its gradient is a view."""
     shape = list(values.shape)
@@ -84,7 +88,7 @@ def _extend(values: Tensor, axis: int, length: int) -> Tensor:
     return torch.cat([values, values.new_zeros(shape)], axis) if shape[axis] else values
 
 
-def _rotate(key_query: Tensor, bias: Tensor, angle: Tensor) -> list[Tensor]:
+def rotate(key_query: Tensor, bias: Tensor, angle: Tensor) -> list[Tensor]:
     """Each head's key and query as (heads * chunks, state, chunk size).
 
     The state axis comes out reordered, alike in both, which no product of the two can see.
