@@ -14,12 +14,14 @@ from beam3r.errors import InputError
 class TransportName(StrEnum):
     GEANT4 = "geant4"
     CONDENSED = "condensed"
+    GPU = "gpu"
 
 
 class FieldsName(StrEnum):
     SMALL = "small"
     MIXED = "mixed"
     LARGE = "large"
+    WIDEST = "widest"
 
 
 def simulate(
@@ -39,7 +41,7 @@ def simulate(
     maps: Annotated[int, typer.Option(min=1, help="Beams in each case.")] = 10,
     alter: Annotated[bool, typer.Option(help="Warp each CT and vary its tissues, as training wants.")] = True,
     fields: Annotated[
-        FieldsName, typer.Option(help="Apertures: small, up to 5 cm; large, 10 to 20 cm; or mixed.")
+        FieldsName, typer.Option(help="Apertures: small, up to 5 cm; large, 10 to 20; widest, 20 to 40; or mixed.")
     ] = FieldsName.MIXED,
     any_linac: Annotated[
         bool, typer.Option("--any-linac", help="Draw a spectrum for each case, and turn and shift its fields.")
@@ -62,6 +64,7 @@ def simulate(
     from beam3r.io.machines import load_machine
     from beam3r.machine.catalogue import challenge_machine, require_particle
     from beam3r.simulation.geant4 import build_driver
+    from beam3r.simulation.gpu.tables import tables
     from beam3r.simulation.labels import Drawing, Simulation, find_cts
 
     chosen = None if machine is None else load_machine(machine)
@@ -72,7 +75,7 @@ def simulate(
     files = find_cts(cts or [])
     if any_linac and not ((files or phantoms) and drawn_for and drawn_for.particle == "photon"):
         raise InputError("--any-linac: applies only to photon cases that are drawn")
-    build_driver(simulation.geant4)
+    (tables if transport is TransportName.GPU else build_driver)(simulation.geant4)
     if not files and not phantoms:
         jobs = simulation_jobs(labels, simulation)
     elif drawn_for is None:

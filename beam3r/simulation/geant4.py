@@ -15,6 +15,7 @@ from scipy import stats
 from beam3r.errors import InputError
 from beam3r.geometry.grid import Image
 from beam3r.machine import Linac, Machine
+from beam3r.physics.spectrum import GY_PER_MEV_PER_GRAM
 from beam3r.physics.tissue import tissues
 from beam3r.plan.beams import Beam
 from beam3r.simulation.sources import nominal_histories, primaries
@@ -24,7 +25,6 @@ Simulate = Callable[[Beam, int, np.random.Generator], np.ndarray]
 
 DRIVER = Path(__file__).resolve().parent / "driver"
 DENSITY_STEP_G_CM3 = 0.005  # the challenge's 0.001 only makes start-up slower
-GY_PER_MEV_PER_GRAM = 1.602176634e-10
 ROWS_PER_WRITE = 2**16
 DATA_SETS = {
     "G4LEDATA": "EMLOW",
@@ -37,13 +37,16 @@ DATA_SETS = {
 }
 
 
+def driver_digest() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(DRIVER.iterdir()))).hexdigest()[:12]
+
+
 def build_driver(prefix: Path) -> Path:
     """Compile the driver into the Geant4 installation, once for each version of its source."""
     config = prefix / "bin/geant4-config"
     if not config.is_file():
         raise InputError(f"{prefix}: no Geant4 installation here (bin/geant4-config is missing)")
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(DRIVER.iterdir()))).hexdigest()
-    program = prefix / f"bin/beam3r-voxel-dose-{digest[:12]}"
+    program = prefix / f"bin/beam3r-voxel-dose-{driver_digest()}"
     if not program.exists():
         libraries = subprocess.check_output([config, "--libs-without-gui"], text=True).split()
         flags = [f"-I{prefix}/include/Geant4", f"-I{prefix}/include", f"-Wl,-rpath,{prefix}/lib", *libraries]
@@ -55,8 +58,13 @@ def build_driver(prefix: Path) -> Path:
     return program
 
 
-def _write_geometry(ct: Image, folder: Path) -> np.ndarray:
-    """Write the driver's input files and return the simulated density of each voxel."""
+def driver_environment(prefix: Path) -> dict[str, str]:
+    data = {key: str(next(prefix.glob(f"share/Geant4/data/{stem}*"))) for key, stem in DATA_SETS.items()}
+    return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, **data}  # large pages, for random access
+
+
+def write_geometry(ct: Image, folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Write the driver's input files, and return each voxel's simulated density and the index of its tissue."""
     table = tissues()
     density = table.density_g_cm3(ct.values_zyx).ravel()
     key = table.composition(density) * 1000 + np.rint(density / DENSITY_STEP_G_CM3).astype(int)
@@ -72,7 +80,7 @@ def _write_geometry(ct: Image, folder: Path) -> np.ndarray:
             print(nominal, excitation, len(parts), *(f"{z} {share}" for z, share in parts.items()), file=out)
         print(len(used), *(f"{k // 1000} {rho}" for k, rho in zip(used, densities, strict=True)), file=out)
     index.astype("u2").tofile(folder / "tissue.u16")
-    return densities[index].reshape(ct.grid.shape_zyx)
+    return densities[index].reshape(ct.grid.shape_zyx), index.reshape(ct.grid.shape_zyx)
 
 
 def _machine_arguments(machine: Machine) -> tuple[float, ...]:
@@ -90,18 +98,17 @@ def monte_carlo(ct: Image, machine: Machine, transport: Transport, prefix: Path)
     """
     prefix = prefix.resolve()
     program = build_driver(prefix)
-    data = {key: str(next(prefix.glob(f"share/Geant4/data/{stem}*"))) for key, stem in DATA_SETS.items()}
     centre_mm = ct.grid.to_mm((np.array(ct.grid.shape_zyx[::-1]) - 1) / 2).astype(np.float32)
     with tempfile.TemporaryDirectory() as name, (Path(name) / "log").open("w") as log:
         folder = Path(name)
-        grams = _write_geometry(ct, folder) * np.prod(ct.grid.spacing_xyz_mm) / 1000
+        grams = write_geometry(ct, folder)[0] * np.prod(ct.grid.spacing_xyz_mm) / 1000
         gy_per_mev = (GY_PER_MEV_PER_GRAM / grams).astype(np.float32)
         process = subprocess.Popen(
             [program, folder, machine.particle, transport, *map(str, _machine_arguments(machine))],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.PIPE,
-            env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, **data},  # large pages, for random access
+            env=driver_environment(prefix),
         )
 
         def simulate(beam: Beam, histories: int, rng: np.random.Generator) -> np.ndarray:

@@ -3,11 +3,14 @@
 import json
 import zlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
+from beam3r.devices import choose_device
 from beam3r.errors import InputError
 from beam3r.geometry.grid import IDENTITY, Image
 from beam3r.io.cases import PHANTOM, SHARE_KEY, VARIANT_SEPARATOR, CaseFolder, map_path
@@ -19,15 +22,16 @@ from beam3r.io.plans import read_plan, write_plan
 from beam3r.io.schema import load_json
 from beam3r.machine import Linac, Machine, challenge_machine, check_beam
 from beam3r.machine.catalogue import differing_keys
+from beam3r.machine.linac import SPECTRUM_KEYS
 from beam3r.physics.tissue import body_mask
 from beam3r.plan.beams import ControlPoint, Particle, PlannedBeam, positioned
 from beam3r.progress import Progress, silent
 from beam3r.simulation.anatomy import patient_variant, phantom
-from beam3r.simulation.geant4 import Transport, monte_carlo
+from beam3r.simulation.geant4 import Simulate, Transport, monte_carlo
 from beam3r.simulation.ledger import Ledger
 from beam3r.simulation.plans import Fields, displaced, draw_beams
 from beam3r.simulation.sources import nominal_histories
-from beam3r.simulation.spectra import DRAWN, SPECTRUM_KEYS, with_drawn_spectrum
+from beam3r.simulation.spectra import DRAWN, with_drawn_spectrum
 
 CT_SUFFIXES = tuple(FORMATS)
 RAW_EVERY = 4  # one variant in this many keeps its couch and its air
@@ -36,7 +40,7 @@ RAW_EVERY = 4  # one variant in this many keeps its couch and its air
 @dataclass(frozen=True)
 class Simulation:
     geant4: Path
-    transport: Transport
+    transport: Transport | Literal["gpu"]
     histories: int  # for each map
     noise: bool  # also write a sample of each map's noise
     seed: int
@@ -137,7 +141,7 @@ def simulate_case(folder: Path, simulation: Simulation, progress: Progress = sil
         write_image(map_path(maps, planned), Image(ct.grid, dose_gy * body))
 
     with (
-        monte_carlo(ct, machine, simulation.transport, simulation.geant4) as simulate,
+        _transport(ct, machine, simulation) as simulate,
         progress(len(missing)) as advance,
     ):
         for planned in missing:
@@ -152,6 +156,18 @@ def simulate_case(folder: Path, simulation: Simulation, progress: Progress = sil
             ledger.finish(planned)
             advance()
     return len(missing)
+
+
+def _transport(ct: Image, machine: Machine, simulation: Simulation) -> AbstractContextManager[Simulate]:
+    if simulation.transport != "gpu":
+        return monte_carlo(ct, machine, simulation.transport, simulation.geant4)
+    if not isinstance(machine, Linac):
+        raise InputError("--transport: gpu moves only photons; use condensed for protons")
+    device = choose_device("cuda")
+
+    from beam3r.simulation.gpu.transport import GpuTransport  # needs Triton
+
+    return nullcontext(GpuTransport(ct, machine, simulation.geant4, device))
 
 
 def _machine(case: CaseFolder, particle: Particle, given: Machine | None) -> Machine:

@@ -12,9 +12,9 @@ from beam3r.plan.beams import Beam, Beamlet, ControlPoint
 from beam3r.simulation.anatomy import outline
 
 SOURCE_DISTANCE_MM = 1000.0
-Fields = Literal["small", "mixed", "large"]
-FIELD_SIZES_MM = 50, 115, 200  # upper limits
-MIXED_SHARES = 0.3, 0.62, 0.08
+Fields = Literal["small", "mixed", "large", "widest"]
+LARGEST_MM = {"small": 50, "large": 200, "widest": 400}
+MIXED_SHARES = {50: 0.3, 115: 0.62, 200: 0.08}  # by the largest size
 
 
 def draw_beams(ct: Image, machine: Machine, count: int, fields: Fields, rng: np.random.Generator) -> list[Beam]:
@@ -57,12 +57,8 @@ def _beamlet(machine: Nozzle, target_mm: np.ndarray, rng: np.random.Generator) -
 
 
 def _control_point(machine: Linac, isocenter_mm: np.ndarray, fields: Fields, rng: np.random.Generator) -> ControlPoint:
-    largest_mm = (
-        rng.choice(FIELD_SIZES_MM, p=MIXED_SHARES)
-        if fields == "mixed"
-        else FIELD_SIZES_MM[0 if fields == "small" else -1]
-    )
-    width_mm, height_mm = rng.uniform([0.1 if largest_mm < FIELD_SIZES_MM[-1] else 0.5, 0.4], 1) * largest_mm
+    largest_mm = LARGEST_MM.get(fields) or rng.choice(list(MIXED_SHARES), p=list(MIXED_SHARES.values()))
+    width_mm, height_mm = rng.uniform([0.1 if largest_mm < LARGEST_MM["large"] else 0.5, 0.4], 1) * largest_mm
     pairs = int(np.clip(round(height_mm / machine.leaf_width_mm), 1, machine.leaf_pairs))
     left, right = _leaf_tips_mm(pairs, width_mm, rng) + rng.uniform(-30, 30)
     first = np.clip((machine.leaf_pairs - pairs) // 2 + rng.integers(-3, 4), 0, machine.leaf_pairs - pairs)

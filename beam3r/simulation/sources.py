@@ -1,7 +1,9 @@
 """Primary particles of a beam, from points of the unit cube."""
 
 import numpy as np
+import torch
 from scipy import special
+from torch import Tensor
 
 from beam3r.geometry.frames import beam_axes, gantry_and_couch_deg_of
 from beam3r.machine import Linac, Machine, Nozzle
@@ -20,25 +22,31 @@ def primaries(beam: Beam, machine: Machine, uniform: np.ndarray) -> np.ndarray:
     """One row for each row of `uniform` (n, 3): position in mm, direction of any length, and energy in MeV."""
     rows = np.empty((len(uniform), 7), np.float32)
     if isinstance(beam, ControlPoint) and isinstance(machine, Linac):
-        _fill_photons(rows, beam, machine, uniform)
+        rows[:] = photons(beam, machine, torch.from_numpy(uniform)).numpy()
     else:
         assert isinstance(beam, Beamlet) and isinstance(machine, Nozzle)
         _fill_protons(rows, beam, machine, uniform)
     return rows
 
 
-def _fill_photons(rows: np.ndarray, point: ControlPoint, machine: Linac, uniform: np.ndarray) -> None:
-    left, right, lower, upper = machine.openings_mm(point).T
-    edges = np.r_[0, np.cumsum((right - left) * (upper - lower))]
-    along = uniform[:, 0] * edges[-1]
-    pair = np.searchsorted(edges[1:-1], along, side="right")
-    travel_mm = left[pair] + (along - edges[pair]) / (upper - lower)[pair]
-    direction, *across = point.axes
-    shares = np.r_[0, np.cumsum(machine.spectrum_weights)]
-    rows[:, :3] = np.subtract(point.isocenter_mm, point.sad_mm * direction)
-    stacking_mm = lower[pair] + (upper - lower)[pair] * uniform[:, 1]
-    rows[:, 3:6] = point.sad_mm * direction + np.c_[travel_mm, stacking_mm] @ np.array(across)
-    rows[:, 6] = np.interp(uniform[:, 2] * shares[-1], shares, machine.spectrum_edges_mev)
+def photons(point: ControlPoint, machine: Linac, uniform: Tensor) -> Tensor:
+    """The same rows, on the device of `uniform`."""
+
+    def drawn(weights: np.ndarray, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        """A bin by its weight, and the place within it."""
+        edges = uniform.new_tensor(np.r_[0, np.cumsum(weights)] / weights.sum())
+        index = torch.searchsorted(edges[1:-1], uniform.contiguous(), right=True)
+        return index, ((uniform - edges[index]) / edges.diff()[index].clamp(min=1e-30)).clamp_(0, 1)
+
+    left, right, lower, upper = (openings_mm := machine.openings_mm(point)).T
+    pair, travel = drawn((right - left) * (upper - lower), uniform[:, 0])
+    corners_mm = uniform.new_tensor(openings_mm)[pair]
+    across_mm = corners_mm[:, ::2].lerp(corners_mm[:, 1::2], torch.stack([travel, uniform[:, 1]], dim=1))
+    axes, edges_mev = uniform.new_tensor(point.axes), uniform.new_tensor(machine.spectrum_edges_mev)
+    direction = point.sad_mm * axes[0] + across_mm[:, :1] * axes[1] + across_mm[:, 1:] * axes[2]
+    index, share = drawn(np.array(machine.spectrum_weights), uniform[:, 2])
+    source_mm = uniform.new_tensor(point.isocenter_mm - point.sad_mm * point.axes[0]).expand(len(uniform), 3)
+    return torch.cat([source_mm, direction, edges_mev[index].lerp(edges_mev[index + 1], share)[:, None]], dim=1)
 
 
 def _fill_protons(rows: np.ndarray, beamlet: Beamlet, machine: Nozzle, uniform: np.ndarray) -> None:

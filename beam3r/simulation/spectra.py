@@ -8,7 +8,6 @@ from beam3r.machine import Linac
 from beam3r.machine.linac import HIGHEST_MEV
 
 DRAWN = "drawn-spectrum"  # the name of such a machine
-SPECTRUM_KEYS = "spectrum_edges_mev", "spectrum_weights"
 BINS = 40
 LOWEST_MEV = 0.08
 LINE_SHARE = 0.12  # of the spectra: narrow ones, such as cobalt's
@@ -28,9 +27,9 @@ def with_drawn_spectrum(machine: Linac, rng: np.random.Generator) -> Linac:
         edges_mev = np.geomspace(LOWEST_MEV, highest_mev, BINS + 1)
         middle_mev = np.sqrt(edges_mev[1:] * edges_mev[:-1])
         attenuation = np.exp(np.interp(np.log(middle_mev), np.log(FILTER_MEV), np.log(FILTER_CM2_PER_G)))
-        energy_fluence = (1 - middle_mev / highest_mev) ** rng.uniform(0.6, 1.6)
+        energy_fluence = (1 - middle_mev / highest_mev) ** rng.uniform(0.6, 2)
         photons = energy_fluence * np.exp(
-            -np.exp(rng.uniform(np.log(8), np.log(70))) * attenuation
+            -np.exp(rng.uniform(np.log(3), np.log(60))) * attenuation
         )  # bins widen with E
     edges, weights = tuple(edges_mev.round(4)), tuple((photons / photons.sum()).round(7))
     return replace(machine, name=DRAWN, spectrum_edges_mev=edges, spectrum_weights=weights)

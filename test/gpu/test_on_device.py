@@ -95,7 +95,7 @@ def test_training_gradients_are_those_of_the_definitions_on_the_cpu(shipped, aim
     ct, (beam,) = thorax_and_beams(aim, particle, 1)
 
     def gradients(on):
-        model = deepcopy(shipped[particle].model).to(on)
+        model = deepcopy(shipped[particle].model).to(on).requires_grad_()
         with torch.no_grad():
             patient = Patient(ct, model, on)
         _, dose_gy = patient.dose(model(patient.anatomy, beam, model.config.beam_model))

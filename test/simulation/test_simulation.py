@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import stats
 from beam3r.cli import main
 from beam3r.geometry.grid import Grid, Image
 from beam3r.io.images import read_ct, read_image
+from beam3r.io.machines import load_machine
 from beam3r.io.plans import read_plan
 from beam3r.machine.catalogue import vacuum_machine
 from beam3r.simulation.geant4 import monte_carlo
@@ -48,6 +50,19 @@ def test_a_seed_gives_one_case_whose_beams_the_engine_accepts(tmp_path, shipped,
     for planned in plan:
         shipped["photon"].check(planned.beam)
         assert nominal_histories(planned.beam, LINAC) > 0
+
+
+def test_a_case_records_its_machine_and_any_linac_draws_a_spectrum_for_each(tmp_path):
+    machine = replace(LINAC, name="mine", field_z_tesla=1.5)
+    own, *drawn = (
+        load_machine(
+            draw_case(tmp_path, None, index, Drawing(machine, 1, True, "small", 3, index > 0)) / "machine.json"
+        )
+        for index in range(3)
+    )
+    assert own == machine
+    assert {each.field_z_tesla for each in drawn} == {1.5}
+    assert len({each.spectrum_edges_mev for each in (own, *drawn)}) == 3
 
 
 def test_a_missing_installation_is_refused_before_anything_is_written(tmp_path):

@@ -88,6 +88,8 @@ class Bremsstrahlung {
     return photons > 0 ? radiated / photons : kSoftest;
   }
 
+  void write(std::ostream& out) const { intensity.write(out); }
+
  private:
   static constexpr int kBins = 16;
 

@@ -35,6 +35,8 @@ class MultipleScattering {
     return 2 * uniform() - 1;
   }
 
+  void write(std::ostream& out) const { out << radiationLengthsPerMm << ' ' << highland << '\n'; }
+
  private:
   static constexpr double mass = electron_mass_c2, kWidest = pi / 6, kJoin = 2.5;
   static inline const double kAtJoin = std::exp(-kJoin);

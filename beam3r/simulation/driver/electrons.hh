@@ -88,6 +88,19 @@ class Electrons {
     }
   }
 
+  // One line for each table, in the order that simulation/tables.py reads them.
+  void write(std::ostream& out) const {
+    for (auto index : mediumOf) out << index << ' ';
+    out << '\n';
+    bremsstrahlung.write(out);
+    for (auto& pair : media)
+      for (auto& medium : pair) {
+        out << medium.cut << ' ';
+        medium.scattering.write(out);
+        medium.byEnergy.write(out), medium.collisions.write(out), medium.energyAt.write(out);
+      }
+  }
+
  private:
   static constexpr double kDensityBin = 0.1;  // in the logarithm
 

@@ -2,6 +2,7 @@
 #pragma once
 #include <G4PhysicalConstants.hh>
 #include <G4ThreeVector.hh>
+#include <ostream>
 #include <random>
 
 inline uint64_t randomState;
@@ -63,6 +64,12 @@ class Curves {
     Row row;
     for (size_t n = 0; n < N; n++) row[n] = rows[i][n] + (position - i) * (rows[i + 1][n] - rows[i][n]);
     return row;
+  }
+  void write(std::ostream& out) const {  // the scale, then the rows
+    out << scale;
+    for (auto& row : rows)
+      for (auto value : row) out << ' ' << value;
+    out << '\n';
   }
 
  private:

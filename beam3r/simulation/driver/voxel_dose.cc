@@ -1,6 +1,7 @@
 // Scores energy deposit on a voxel grid, driven by beam3r/simulation/geant4.py.
 //
-// usage: voxel_dose DIR photon|proton geant4|condensed FIELD_Z_TESLA AIR AIR_BEFORE_SOURCE_MM AIR_SCATTER_SHARE WET_MM
+// usage: voxel_dose DIR photon|proton geant4|condensed|tables FIELD_Z_TESLA AIR AIR_BEFORE_SOURCE_MM
+//                   AIR_SCATTER_SHARE WET_MM
 //   AIR               1 or 0; see Upstream for this and what follows it
 //   DIR/geometry.txt  nx ny nz sx sy sz, the compositions, then the (composition, density) tissues
 //   DIR/tissue.u16    tissue index per voxel, x fastest
@@ -8,6 +9,7 @@
 // After each batch it writes DIR/deposit.f32 (MeV per voxel) and prints "done" on stderr.
 //
 // "geant4" leaves every charged particle to Geant4. "condensed" moves them in this program's own loops.
+// "tables" only writes the photon and electron data of those loops to DIR/tables.txt.
 #include <G4EmParameters.hh>
 #include <G4Event.hh>
 #include <G4PhysListFactory.hh>
@@ -69,6 +71,20 @@ static void connectPhotons(Source* source, Phantom& phantom, const Upstream& ups
   }
 }
 
+static int writeTables(const std::string& path, Phantom& phantom, const Upstream& upstream) {
+  std::ofstream out(path);
+  out.precision(9);
+  auto materials = std::vector<const G4Material*>(phantom.compositions.begin(), phantom.compositions.end());
+  materials.push_back(upstream.airMaterial);
+  for (auto material : materials)
+    for (auto& bin : Photons::attenuation(material))
+      for (auto value : bin) out << value << ' ';
+  out << '\n';
+  Photons photons(phantom);
+  Electrons(phantom, photons, 0).write(out);
+  return !out.flush();
+}
+
 static void connectProtons(Source* source, Phantom& phantom, const Upstream& upstream, bool tracked) {
   auto hadrons = tracked ? nullptr : new Hadrons(phantom);
   source->topEnergy = Collisions::kTop;
@@ -99,6 +115,7 @@ int main(int argc, char** argv) {
   run->SetUserAction(new Scorer(phantom, *world));
   run->Initialize();
   run->BeamOn(0);
+  if (std::string(argv[3]) == "tables") _Exit(writeTables(folder + "/tables.txt", phantom, upstream));
   if (particle == "photon") connectPhotons(source, phantom, upstream, tracked, fieldTesla);
   else connectProtons(source, phantom, upstream, tracked);
 
