@@ -8,6 +8,7 @@ TYPE_CHECKING = False  # importing typing would put off the command line's handl
 if TYPE_CHECKING:
     from beam3r.api.calculator import DoseCalculator
     from beam3r.api.images import load_image, save_image
+    from beam3r.api.layer import DoseLayer
     from beam3r.api.plans import load_plan
     from beam3r.io.machines import load_machine
     from beam3r.plan.beams import Beamlet, ControlPoint, PlannedBeam
@@ -24,6 +25,7 @@ __all__ = [
     "Beamlet",
     "ControlPoint",
     "DoseCalculator",
+    "DoseLayer",
     "InputError",
     "PlannedBeam",
     "load_image",
@@ -33,6 +35,7 @@ __all__ = [
 ]
 _MODULES = {
     "DoseCalculator": "api.calculator",
+    "DoseLayer": "api.layer",
     "load_machine": "io.machines",
     "load_plan": "api.plans",
     **dict.fromkeys(["load_image", "save_image"], "api.images"),

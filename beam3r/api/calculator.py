@@ -32,6 +32,7 @@ from beam3r.progress import Progress, silent
 from beam3r.weights import bundle_files, require_used
 
 if TYPE_CHECKING:
+    from beam3r.api.layer import DoseLayer
     from beam3r.engine import DoseEngine, Patient
 
 Modality = Literal["ct", "mr"]
@@ -172,6 +173,12 @@ class DoseCalculator:
                 write_influence(matrix_path, columns.matrix(), made_with.as_text(stated))
         seconds = time.perf_counter() - started
         return Written(checked.beams[0].particle, len(weights), float(total.values_zyx.max()), seconds, stated)
+
+    def layer(self, plan: PlanSource) -> "DoseLayer":
+        """The summed dose as a PyTorch module, with gradients for weights, leaves, jaws and fluence."""
+        from beam3r.api.layer import DoseLayer
+
+        return DoseLayer(*self._prepare(checked := Plan.of(plan)), checked)
 
     def made_with(self, plan: PlanSource) -> dict[str, str]:
         """The machine, field, position, weights and device of this plan's dose, as its header says them."""
