@@ -97,9 +97,19 @@ def test_the_demo_overwrites_nothing():
     assert list(plan.parent.iterdir()) == [plan] and plan.read_text() == "mine"
 
 
-def test_the_api_page_optimises_the_spots():
+def test_the_api_page_optimises_the_spots_and_the_leaves():
     names = follow("api.md")
     assert 1.85 < names["d95_gy"] < names["d5_gy"] < 2.15
+    assert names["losses"][-1] < 0.6 * names["losses"][0]
+    assert names["dose_gy"].detach()[names["inside"]].mean() == pytest.approx(2, rel=0.05)
+
+
+def test_the_machines_page():
+    assert follow("machines.md")["made_with"]["field"] == "0 T"
+    assert (
+        "share 1"
+        in beam3r.DoseCalculator("ct-series", weights="my-weights").made_with("demo/proton-plan.json")["machine"]
+    )
 
 
 def test_the_command_line_page():
