@@ -1,12 +1,15 @@
 """Checking the fields of a frozen dataclass as it is built. Each ends up with its plain type, so that it hashes."""
 
 import math
+import unicodedata
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from beam3r.errors import InputError
+
+CONTROLS = {"Cc", "Cs", "Zl", "Zp"}  # with lone surrogates, and line and paragraph separators
 
 
 def _refusal(field: str, expected: str, value: object) -> InputError:
@@ -58,8 +61,9 @@ def require_flag(owner: Any, field: str) -> None:
 
 
 def require_name(owner: Any, field: str) -> None:
-    if not (isinstance(value := getattr(owner, field), str) and 0 < len(value) <= 255 and value.isprintable()):
-        raise _refusal(field, "one line of up to 255 characters", value)
+    value = getattr(owner, field)
+    if not (isinstance(value, str) and 0 < len(value) <= 255 and CONTROLS.isdisjoint(map(unicodedata.category, value))):
+        raise _refusal(field, "one line of 1 to 255 characters, without control characters", value)
 
 
 def with_tuples(stored: dict[str, Any]) -> dict[str, Any]:

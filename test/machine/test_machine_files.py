@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import beam3r
+from beam3r.cli import main
 from beam3r.errors import InputError
 from beam3r.io.machines import write_machine
 from beam3r.machine import challenge_machine
@@ -63,6 +64,20 @@ def test_a_written_machine_needs_no_base(tmp_path, particle):
 def test_a_bad_file_is_refused_with_its_name_and_key(tmp_path, settings, cause):
     with pytest.raises(InputError, match=f"mine.json: .*{cause}"):
         load(tmp_path, settings)
+
+
+def test_a_name_may_be_pasted_from_a_document(tmp_path):
+    assert load(tmp_path, PHOTON | {"name": "Linac\xa02, Zürich"}).name == "Linac\xa02, Zürich"
+
+
+def test_the_command_lists_the_machines_and_prints_one_as_a_file(tmp_path, capfd):
+    printed = []
+    for arguments in [], ["doserad2026-proton"]:
+        with pytest.raises(SystemExit, match="0"):
+            main(["machines", *arguments])
+        printed.append(capfd.readouterr().out)
+    assert [line.split()[0] for line in printed[0].splitlines()] == ["doserad2026-photon", "doserad2026-proton"]
+    assert load(tmp_path, json.loads(printed[1])) == challenge_machine("proton")
 
 
 def test_an_unknown_name_lists_the_known_ones():
