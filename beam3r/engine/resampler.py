@@ -83,12 +83,12 @@ def resample(
     slices, rows, columns = as_index(whole[1] - whole[0] + 1)
     nothing = near.coefficients.new_zeros
     parts = [_far_parts(term, grid, whole) for term in far] or [(nothing(rows, columns, 0), nothing(slices, 0))]
-    far_parts = parts[0] if len(parts) == 1 else [torch.cat(each, dim=-1) for each in zip(*parts, strict=True)]
+    far_yxn, weights = parts[0] if len(parts) == 1 else [torch.cat(each, dim=-1) for each in zip(*parts, strict=True)]
     near_yxz, near_start = nothing(0, 0, 0), whole[0]
     if (box := inside[0]) is not None:
         first, last = box[:, 0] - round(near.lattice.slices.start)
         near_yxz, near_start = _in_plane(near, grid, box, int(first), int(last - first) + 1), box[0]
-    return as_index(whole[0]), to_slices(*far_parts, near_yxz, as_index(near_start - whole[0]))
+    return as_index(whole[0]), to_slices(far_yxn, weights, near_yxz, as_index(near_start - whole[0]))
 
 
 def coverage(term: Term) -> Term:

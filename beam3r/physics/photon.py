@@ -64,13 +64,14 @@ class PhotonPhysics(Physics):
     def __init__(self, node_spacing_mm: tuple[float, float], linear: bool) -> None:
         super().__init__()
         self.node_spacing_mm, self.linear, self.margins = node_spacing_mm, linear, SNAPPED if linear else CENTRED
-        terms, steps_mm = TERMS if linear else 1, np.array([*node_spacing_mm, VOXEL_MM])
+        terms, steps_mm = TERMS if linear else 1, [*node_spacing_mm, VOXEL_MM]
         self.spectrum = by_spectrum(torch.tensor(SHARES), terms, torch.tensor(SHARES_PER_HARDNESS))
         self.edges = by_spectrum(torch.tensor(list(EDGES.values())), terms)
         self.tip_filter = by_spectrum(torch.zeros(2 * TIP_TAPS), terms)
         if linear:
             self.electrons = ElectronTransport(STAGES[:4], steps_mm, terms, SNAPPED.height_mm)
-            self.middle_electrons = ElectronTransport(STAGES[:4], MIDDLE_BLOCK * steps_mm, terms, MIDDLE_REACH_MM)
+            middle_steps_mm = [MIDDLE_BLOCK * step_mm for step_mm in steps_mm]
+            self.middle_electrons = ElectronTransport(STAGES[:4], middle_steps_mm, terms, MIDDLE_REACH_MM)
             self.far_electrons = ElectronTransport(STAGES[3:], [FAR_BLOCK * VOXEL_MM] * 3, terms)
         else:
             self.electrons = ElectronTransport(STAGES, steps_mm, terms, keeps_all=False)
@@ -145,10 +146,10 @@ class PhotonPhysics(Physics):
         view = BeamView(lattice, [], analytic=analytic, detail=(transmitted_gy * density, tips))
         if spot_dose is None:
             middle, far_electrons = self._beyond_near(anatomy, state[:GROUPS], lattice, far, terms, mirrored)
-            wider = middle, Term(far_lattice, scattered + far_electrons)
+            wider = [middle, Term(far_lattice, scattered + far_electrons)]
             view = _gating_anatomy(view, near.density, in_vacuum * transmitted_gy, terms, (height_mm, z_mm))
         else:
-            wider = (Term(far_lattice, scattered),)
+            wider = [Term(far_lattice, scattered)]
             view = _seeing_dose(view, near.density, primary, spot_dose, window_gy)
         return replace(view, coarse=tuple(Term(term.lattice, unit_gy * term.coefficients) for term in wider))
 

@@ -52,10 +52,10 @@ class Fluence:
         own_bounds_mm, bounds_mm = self.bounds_mm(np.eye(2)), self.bounds_mm(turn)
         assert own_bounds_mm is not None and bounds_mm is not None
         step_mm = PIXEL_MM / SAMPLES
-        own_u, own_v = (_pixel_edges_mm(*span_mm, step_mm) for span_mm in own_bounds_mm.T)
+        own_u, own_v = (_pixel_edges_mm(span_mm, step_mm) for span_mm in own_bounds_mm.T)
         own = _overlaps(own_u, self.u_mm) @ self.values @ _overlaps(own_v, self.v_mm).T
 
-        u_mm, v_mm = (_pixel_edges_mm(*span_mm, step_mm) for span_mm in bounds_mm.T)
+        u_mm, v_mm = (_pixel_edges_mm(span_mm, step_mm) for span_mm in bounds_mm.T)
         centres_mm = torch.cartesian_prod(u_mm[1:], v_mm[1:]).view(len(u_mm) - 1, -1, 2) - step_mm / 2
         first_mm, last_mm = (torch.stack([own_u[end], own_v[end]]) for end in (0, -1))
         places = 2 * (centres_mm @ torch.tensor(turn.T.copy()).float() - first_mm) / (last_mm - first_mm) - 1
@@ -66,9 +66,9 @@ class Fluence:
         return Fluence(values, u_mm[::SAMPLES], v_mm[::SAMPLES])
 
 
-def _pixel_edges_mm(low_mm: float, high_mm: float, step_mm: float) -> Tensor:
+def _pixel_edges_mm(span_mm: np.ndarray, step_mm: float) -> Tensor:
     """Whole pixels around a span, with two dark ones on each side."""
-    first, last = math.floor(low_mm / PIXEL_MM) - 2, math.ceil(high_mm / PIXEL_MM) + 2
+    first, last = math.floor(span_mm[0] / PIXEL_MM) - 2, math.ceil(span_mm[1] / PIXEL_MM) + 2
     return first * PIXEL_MM + step_mm * torch.arange(round((last - first) * PIXEL_MM / step_mm) + 1)
 
 

@@ -90,9 +90,9 @@ class GpuTransport:
             )
             count, _ = counted()
             counts.zero_()
-            shared = capacity, int(rng.integers(2**62)), deposit, self._density, self._medium
+            common = capacity, int(rng.integers(2**62)), deposit, self._density, self._medium
             curves = (table[name] for name in ("constants", "by_energy", "collisions", "energy_at", "bremsstrahlung"))
-            launch(electron_kernel, electrons, count, knocked, counts, waiting, counts[1:], *shared, *curves, bend)
+            launch(electron_kernel, electrons, count, knocked, counts, waiting, counts[1:], *common, *curves, bend)
             _, queued = counted()
             electrons, knocked = knocked, electrons  # the next round's photons add theirs to these
         return deposit
