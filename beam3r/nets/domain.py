@@ -73,6 +73,8 @@ def _require_photon_transport(machine: Linac, trained_on: Linac, spectra: Spectr
         raise _refusal(", ".join(SPECTRUM_KEYS), f"one spectrum {trained}", f"another {wanted}")
     if abs(machine.sad_mm - trained_on.sad_mm) > 0.01:  # the scatter's divergence is fitted
         raise _refusal("sad_mm", f"{trained_on.sad_mm:g} mm", f"{machine.sad_mm:g} mm")
+    if machine.jaw_mm > trained_on.jaw_mm:
+        raise _refusal("jaw_mm", f"up to {trained_on.jaw_mm:g} mm", f"{machine.jaw_mm:g} mm")
 
 
 def _require_proton_transport(machine: Nozzle, trained_on: Nozzle) -> None:

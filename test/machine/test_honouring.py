@@ -52,6 +52,7 @@ def test_a_bundle_edited_beyond_its_training_is_refused(tmp_path, aim, settings,
     [
         (replace(LINAC, field_z_tesla=3), "field_z_tesla"),
         (replace(LINAC, sad_mm=700), "sad_mm"),
+        (replace(LINAC, field_z_tesla=0, jaw_mm=300), "jaw_mm"),
         (replace(NOZZLE, energy_mev=tuple(np.add(NOZZLE.energy_mev, 30))), "energy_mev"),
         (replace(NOZZLE, sigma_energy_mev=(0.5,) * 85), "sigma_energy_mev"),
     ],
