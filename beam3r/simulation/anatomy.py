@@ -23,6 +23,7 @@ SKETCHES = (
     (sketches.hips, (430, 290), 40),
 )
 BLOCK_KINDS = 2
+SURROUNDING_HU = 0, 0, -880, -780, -600, 1300
 MASKED_SHARE = 0.75  # of the sketches; the others keep their air
 
 
@@ -99,9 +100,9 @@ def phantom(particle: Particle, rng: np.random.Generator, variant: int) -> Image
 
 
 def _block(particle: Particle, rng: np.random.Generator, slabs: bool) -> Image:
-    """A block of 0 HU that fills its grid; with `slabs`, crossed by plates of lung, fat, bone and gas."""
+    """A block of 0 HU that fills its grid; with `slabs`, also of lung or bone, and crossed by plates."""
     grid = _centred_grid(np.array([*rng.uniform(260, 340, 2), LENGTH_MM[particle]]), particle)
-    hu = np.zeros(grid.shape_zyx, np.int16)
+    hu = np.full(grid.shape_zyx, rng.choice(SURROUNDING_HU) if slabs else 0, np.int16)
     for _ in range(8 if slabs else 0):
         thickness_mm = rng.permutation([rng.uniform(6, 60), rng.uniform(80, 300), rng.uniform(80, 300)])
         halves = thickness_mm / grid.spacing_xyz_mm[::-1] / 2
