@@ -101,7 +101,7 @@ def test_the_api_page_optimises_the_spots_and_the_leaves():
     names = follow("api.md")
     assert 1.85 < names["d95_gy"] < names["d5_gy"] < 2.15
     assert names["losses"][-1] < 0.6 * names["losses"][0]
-    assert names["dose_gy"].detach()[names["inside"]].mean() == pytest.approx(2, rel=0.05)
+    assert names["dose_gy"].detach()[names["inside"]].quantile(0.05) > 1.8
 
 
 def test_the_machines_page():

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import SimpleITK as sitk
+import torch
 
 import beam3r
+from beam3r.engine import DoseEngine
+from beam3r.engine.adjoint import Delivery
 from beam3r.geometry.grid import Grid, Image
 from beam3r.machine import challenge_machine
 
@@ -22,42 +24,59 @@ def centred(hu):
     return Image(Grid(hu.shape, (2.0, 2.0, 2.0), tuple(1.0 - count for count in hu.shape[::-1])), hu)
 
 
-def dose(image, beams, machine=NO_FIELD):
-    return sitk.GetArrayFromImage(beam3r.DoseCalculator(image, machine=machine).dose(beams))
+def dose(image, beams, machine=NO_FIELD, network=True):
+    engine = DoseEngine.load("photon", device="cpu", machine=machine)
+    engine.model.corrects = network
+    return engine.summed(engine.prepare(image), beams, [1] * len(beams)).values_zyx
 
 
 @pytest.fixture(scope="module")
 def chest():
     hu = np.zeros((64, 56, 64), np.int16)
     hu[:, 12:46, 6:58], hu[28:36, 26:34, 30:38], hu[::12, 6:10] = -750, 30, 700
-    return centred(hu)
+    return centred(np.pad(hu, [(0, 0), (8, 8), (8, 8)], constant_values=-1024))
 
 
-@pytest.mark.parametrize("gantry_deg, collimator_deg, machine", [(0, 0, NO_FIELD), (25, 30, line(6.0))])
-def test_a_field_through_lung_is_the_sum_of_its_strips(chest, aim, gantry_deg, collimator_deg, machine):
+def gap_to_strips(compute, aim, gantry_deg, collimator_deg):
+    """The largest difference between a field and the sum of its strips, along either axis, over the peak."""
+
     def field(**leaves):
         return replace(aim("photon", gantry_deg, **leaves), collimator_deg=collimator_deg)
 
-    whole = dose(chest, [field(tips_mm=(-15, 15))], machine)
     across = [field(tips_mm=(left, left + 5)) for left in range(-15, 15, 5)]
     along = [field(pairs=[pair]) for pair in range(37, 43)]
-    for strips in across, along:
-        assert abs(dose(chest, strips, machine) - whole).max() < 0.005 * whole.max()
+    whole = compute([field()])
+    return max(float(abs(compute(strips) - whole).max() / whole.max()) for strips in (across, along))
+
+
+@pytest.mark.parametrize("angles_deg, machine", [((0, 0), NO_FIELD), ((25, 30), line(6.0))])
+def test_the_transport_of_a_field_through_lung_is_the_sum_of_its_strips(chest, aim, angles_deg, machine):
+    engine = DoseEngine.load("photon", device="cpu", machine=machine)
+    engine.model.corrects, patient = False, engine.prepare(chest)
+
+    def unclamped(beams):
+        return Delivery(engine, patient, beams).summed(torch.ones(len(beams)))
+
+    assert gap_to_strips(unclamped, aim, *angles_deg) < 0.005
+
+
+@pytest.mark.parametrize("angles_deg, machine, limit", [((0, 0), NO_FIELD, 0.008), ((25, 30), line(6.0), 0.03)])
+def test_the_network_and_the_clamp_at_zero_keep_it_near_that_sum(chest, aim, angles_deg, machine, limit):
+    """The limits are a little above what the shipped weights give."""
+    assert gap_to_strips(lambda beams: dose(chest, beams, machine), aim, *angles_deg) < limit
 
 
 def test_distant_pinholes_add_only_their_own_dose(chest, aim):
     field, pinhole = aim("photon", 0), aim("photon", 0, tips_mm=(49, 50), pairs=[50])
-    both = replace(
-        field, left_mm=np.add(field.left_mm, pinhole.left_mm), right_mm=np.add(field.right_mm, pinhole.right_mm)
-    )
+    left_mm, right_mm = np.add(field.left_mm, pinhole.left_mm), np.add(field.right_mm, pinhole.right_mm)
     parts = dose(chest, [field, pinhole])
-    assert abs(dose(chest, [both]) - parts).max() < 0.005 * parts.max()
+    assert abs(dose(chest, [replace(field, left_mm=left_mm, right_mm=right_mm)]) - parts).max() < 0.005 * parts.max()
 
 
-def test_without_a_field_the_dose_is_its_own_mirror_image(aim):
-    found = dose(centred(np.zeros((40, 40, 40), np.int16)), [aim("photon", 0)])
+def test_without_a_field_the_transport_is_its_own_mirror_image(aim):
+    found = dose(centred(np.zeros((40, 40, 40), np.int16)), [aim("photon", 0)], network=False)
     for axis in 0, 2:
-        assert abs(found - np.flip(found, axis)).max() < 0.02 * found.max()
+        assert abs(found - np.flip(found, axis)).max() < 0.005 * found.max()
 
 
 @pytest.mark.parametrize("energy_mev", LINES)

@@ -16,6 +16,7 @@ from beam3r.io.plans import read_plan
 HERE = Path(__file__).parent
 MAKER = runpy.run_path(str(HERE / "make_references.py"))
 SCORER = runpy.run_path(str(HERE / "score_references.py"))
+NO_FIELD = runpy.run_path(str(HERE / "no_field.py"))
 # net_rms, tissue_idd and the error of the total: a little above the shipped weights' scores on these beams.
 LIMITS = {"photon": (0.007, 0.007, 0.01), "proton": (0.0085, 0.007, 0.01)}
 
@@ -60,3 +61,9 @@ def test_a_three_field_plan_passes_gamma_against_geant4(in_vacuum, particle):
     scores = SCORER["plan_scores"](in_vacuum[particle], [SCORER["GLOBAL"]])
     assert scores["noise in the target, %"] <= 1.5
     assert scores[str(SCORER["GLOBAL"])] >= 99
+
+
+@pytest.mark.parametrize("nominal_mv", NO_FIELD["NOMINAL_MV"])
+@pytest.mark.parametrize("side", ["20 mm", "100 mm", pytest.param("300 mm", marks=pytest.mark.slow)])
+def test_depth_dose_without_a_field_is_within_two_per_cent_down_to_40_cm(nominal_mv, side):
+    np.testing.assert_allclose(NO_FIELD["ratios"](nominal_mv, side), 1, atol=0.02)
