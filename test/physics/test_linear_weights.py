@@ -66,11 +66,13 @@ def test_the_network_and_the_clamp_at_zero_keep_it_near_that_sum(chest, aim, ang
     assert gap_to_strips(lambda beams: dose(chest, beams, machine), aim, *angles_deg) < limit
 
 
-def test_distant_pinholes_add_only_their_own_dose(chest, aim):
+@pytest.mark.parametrize("network, limit", [(False, 0.005), (True, 0.008)])
+def test_a_distant_pinhole_adds_little_but_its_own_dose(chest, aim, network, limit):
     field, pinhole = aim("photon", 0), aim("photon", 0, tips_mm=(49, 50), pairs=[50])
     left_mm, right_mm = np.add(field.left_mm, pinhole.left_mm), np.add(field.right_mm, pinhole.right_mm)
-    parts = dose(chest, [field, pinhole])
-    assert abs(dose(chest, [replace(field, left_mm=left_mm, right_mm=right_mm)]) - parts).max() < 0.005 * parts.max()
+    both = replace(field, left_mm=left_mm, right_mm=right_mm)
+    whole, parts = (dose(chest, beams, network=network) for beams in ([both], [field, pinhole]))
+    assert abs(whole - parts).max() < limit * parts.max()
 
 
 def test_without_a_field_the_transport_is_its_own_mirror_image(aim):
@@ -91,13 +93,11 @@ def test_a_pencil_leaves_the_energy_that_nists_coefficients_say(aim, energy_mev)
     assert 0.9 * absorption / attenuation < share < 1.25 * absorption / attenuation
 
 
-def test_a_harder_beam_builds_up_for_longer(aim):
-    block = centred(np.zeros((40, 50, 40), np.int16))
-    depths_mm = [
-        2 * dose(block, [aim("photon", 0)], line(mev))[18:22, :, 18:22].mean((0, 2)).argmax() + 1 for mev in LINES
-    ]
-    # The CSDA ranges of their hardest Compton electrons are 8.6 and 29 mm.
-    assert 5 <= depths_mm[0] <= 11 and 19 <= depths_mm[1] <= 31
+@pytest.mark.parametrize("machine, simulated_mm", [(NO_FIELD, 5.6), (line(6.0), 17.4)])
+def test_the_build_up_reaches_90_per_cent_where_monte_carlo_does(aim, machine, simulated_mm):
+    found = dose(centred(np.zeros((40, 50, 40), np.int16)), [aim("photon", 0)], machine)[16:24, :, 16:24].mean((0, 2))
+    rising = found[: found.argmax() + 1] / found.max()
+    assert 1 + 2 * np.interp(0.9, rising, np.arange(len(rising))) == pytest.approx(simulated_mm, abs=1)
 
 
 def test_a_quarter_turn_of_the_collimator_swaps_the_sides(chest, aim):
