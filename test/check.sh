@@ -7,4 +7,5 @@ source test/support/venv.sh
 ruff check
 ruff format --check
 mypy
-pytest --quiet "$@"
+# Two processes share the cores, so threads that wait must not spin. A later -n 0 gives one process.
+OMP_WAIT_POLICY=PASSIVE pytest --quiet -n 2 --dist loadfile "$@"
