@@ -166,7 +166,7 @@ class Patient:
         return self._medium.new_zeros(self._orientation.grid.shape_zyx)
 
     def as_stored(self, values_zyx: Tensor) -> Tensor:
-        return self._orientation.tensor_to_stored(values_zyx)
+        return self._orientation.to_stored((0, 0, 0), values_zyx)[1]
 
     def upright(self, values_zyx: np.ndarray) -> np.ndarray:
         """Values on the image's grid, turned as `dose` is."""

@@ -52,10 +52,6 @@ class Orientation:
             return start, values.flip(self._flipped_zyx).permute(back.tolist()).contiguous()
         return start, np.ascontiguousarray(np.flip(values, self._flipped_zyx).transpose(back))
 
-    def tensor_to_stored(self, values: Tensor) -> Tensor:
-        """For the whole grid, with gradients."""
-        return values.flip(self._flipped_zyx).permute(np.argsort(self._order_zyx).tolist())
-
 
 class Regridding(Protocol):
     grid: Grid  # the model's: along the LPS axes, at its spacing, and covering the image

@@ -141,12 +141,11 @@ class Scorer:
         width_mm, _, slice_mm = patient.grid.spacing_xyz_mm
         in_tissue, label_total = tissue[box].to(predicted), None if near_only else total_gy
         pair = Comparison(planned, predicted, dose_gy, in_tissue, label_total, slice_mm / width_mm)
-        if cutting and self._model.config.linear and outputs is not None and outputs.requires_grad:
-            return (
-                lean_loss(pair) ** 2 + dependence_on_ends(self._model, view, outputs, mirrored_axes, cutting)
-            ).sqrt()
         if self._model.config.preset == "lean":
-            return lean_loss(pair)
+            loss = lean_loss(pair)
+            if cutting and self._model.config.linear and outputs is not None and outputs.requires_grad:
+                loss = (loss**2 + dependence_on_ends(self._model, view, outputs, mirrored_axes, cutting)).sqrt()
+            return loss
         covered = patient.dose([coverage(terms[0])])
         assert covered is not None
         return published_loss(pair, covered[1] > 0.5, scale_gy)

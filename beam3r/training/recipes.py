@@ -8,7 +8,6 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from beam3r.errors import InputError
-from beam3r.machine import Linac
 from beam3r.nets.config import ModelConfig
 from beam3r.nets.model import DoseModel
 from beam3r.training.soap import Soap
@@ -94,4 +93,4 @@ def symmetric_axes(config: ModelConfig) -> tuple[int, ...]:
     """Lattice axes that may be mirrored. A magnetic field makes photon dose asymmetric along height."""
     if config.preset == "paper":
         return ()
-    return (2,) if isinstance(config.trained_on, Linac) and config.trained_on.field_z_tesla else (1, 2)
+    return (2,) if config.trained_on.field_z_tesla else (1, 2)

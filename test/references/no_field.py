@@ -53,8 +53,8 @@ def cases():
     return found
 
 
-def ratios(nominal_mv, name, weights=None):
-    engine, (image, beam, _, measure) = DoseEngine.load("photon", weights, machine=linac(nominal_mv)), cases()[name]
+def ratios(nominal_mv, name):
+    engine, (image, beam, _, measure) = DoseEngine.load("photon", machine=linac(nominal_mv)), cases()[name]
     found_gy = measure(engine.summed(engine.prepare(image), [beam], [1]).values_zyx)
     return found_gy / json.loads(STORED.read_text())[f"{nominal_mv} MV, {name}"]
 

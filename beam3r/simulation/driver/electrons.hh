@@ -88,7 +88,7 @@ class Electrons {
     }
   }
 
-  // One line for each table, in the order that simulation/tables.py reads them.
+  // One line for each table, in the order that simulation/gpu/tables.py reads them.
   void write(std::ostream& out) const {
     for (auto index : mediumOf) out << index << ' ';
     out << '\n';

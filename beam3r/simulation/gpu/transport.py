@@ -67,6 +67,10 @@ class GpuTransport:
             with torch.cuda.device_of(queue):
                 kernel[(max(programs, 1),)](queue, count, *arguments, *geometry, lanes=self._lanes, num_warps=1)
 
+        def shared() -> tuple[int, int, Tensor, Tensor]:
+            """What both kernels take, with a fresh seed."""
+            return capacity, int(rng.integers(2**62)), deposit, self._density
+
         def counted() -> list[int]:
             if max(found := counts.tolist()) > capacity:
                 raise MemoryError("the particle queue of the GPU transport is full")
@@ -76,23 +80,22 @@ class GpuTransport:
             new = min(histories - started, BATCH, capacity - queued)
             waiting[queued : queued + new] = self._primaries(point, started, new, offset, rng)
             started += new
-            shared = capacity, int(rng.integers(2**62)), deposit, self._density
             launch(
                 woodcock.photon_kernel,
                 waiting,
                 queued + new,
                 electrons,
                 counts,
-                *shared,
+                *shared(),
                 self._composition,
                 table["attenuation"],
                 self._majorants,
             )
             count, _ = counted()
             counts.zero_()
-            common = capacity, int(rng.integers(2**62)), deposit, self._density, self._medium
             curves = (table[name] for name in ("constants", "by_energy", "collisions", "energy_at", "bremsstrahlung"))
-            launch(electron_kernel, electrons, count, knocked, counts, waiting, counts[1:], *common, *curves, bend)
+            queues = knocked, counts, waiting, counts[1:]
+            launch(electron_kernel, electrons, count, *queues, *shared(), self._medium, *curves, bend)
             _, queued = counted()
             electrons, knocked = knocked, electrons  # the next round's photons add theirs to these
         return deposit
